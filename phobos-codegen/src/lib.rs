@@ -1,0 +1,1 @@
+//! Compiles Phobos kernels to PTX through MLIR, and caches them.

@@ -1,0 +1,1 @@
+//! Runs Phobos kernels on NVIDIA cards, with the driver loaded at run time.

@@ -1,0 +1,1 @@
+//! Model files, block formats and tokenizers for Phobos.

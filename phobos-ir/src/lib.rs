@@ -1,0 +1,1 @@
+//! The Phobos kernel language: syntax, checks, IR, passes and simulator.
