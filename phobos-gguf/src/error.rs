@@ -1,0 +1,36 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model file was refused. The message is complete: it names the file or tensor, and the cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The file could not be read or written.
+    #[error("{}: {cause}", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+    /// The file is damaged, incomplete or contradicts itself.
+    #[error("{}: {cause}", path.display())]
+    Invalid { path: PathBuf, cause: String },
+    /// The file may be sound, but uses something that Phobos lacks.
+    #[error("{}: {cause}", path.display())]
+    Unsupported { path: PathBuf, cause: String },
+    /// A tensor could not be built or converted.
+    #[error("tensor `{name}`: {cause}")]
+    Tensor { name: String, cause: String },
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path, cause: io::Error) -> Self {
+        Self::Io { path: path.into(), cause }
+    }
+
+    pub(crate) fn invalid(path: &Path, cause: impl ToString) -> Self {
+        Self::Invalid { path: path.into(), cause: cause.to_string() }
+    }
+
+    pub(crate) fn unsupported(path: &Path, cause: impl ToString) -> Self {
+        Self::Unsupported { path: path.into(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,207 @@
+//! `tokenizer.json` and its companions, as `tokenizer.*` keys.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::Folder;
+use super::config::{Config, TokenIds};
+use crate::model_file::Metadata;
+use crate::tokenizer::pre::{DIGIT, GPT2, PRE_TOKENIZERS, PreTokenizer};
+use crate::tokenizer::token_type;
+use crate::{Error, Result, Value};
+
+const FILE: &str = "tokenizer.json";
+const MAX_TOKENS: usize = 1 << 22;
+
+#[derive(Deserialize)]
+struct Definition {
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    normalizer: Json,
+    #[serde(default)]
+    pre_tokenizer: Json,
+    #[serde(default)]
+    post_processor: Json,
+    model: Model,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: u32,
+    content: String,
+    #[serde(default)]
+    special: bool,
+}
+
+#[derive(Deserialize)]
+struct Model {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    vocab: Vocab,
+    #[serde(default)]
+    merges: Vec<Merge>,
+    #[serde(default)]
+    ignore_merges: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Vocab {
+    Ids(HashMap<String, u32>),
+    Other(serde::de::IgnoredAny),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a merge of two tokens")]
+enum Merge {
+    Joined(String),
+    Pair(String, String),
+}
+
+/// `generation_config.json`.
+#[derive(Default, Deserialize)]
+struct Generation {
+    eos_token_id: Option<TokenIds>,
+    temperature: Option<f32>,
+    top_k: Option<i32>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+}
+
+pub(super) fn describe(folder: &Folder<'_>, config: &Config, metadata: &mut Metadata) -> Result<()> {
+    let path = folder.path(FILE);
+    let definition: Definition = folder.json(FILE)?;
+    let settings: Json = folder.optional_json("tokenizer_config.json")?.unwrap_or_default();
+    let generation: Generation = folder.optional_json("generation_config.json")?.unwrap_or_default();
+
+    let pre = recognise(&definition).map_err(|cause| Error::unsupported(&path, cause))?;
+    let (tokens, types) = list_tokens(&definition, config).map_err(|cause| Error::invalid(&path, cause))?;
+
+    // The tokenizer's own settings name a special token by its text; the model's give ids.
+    let special = |key: &str, fallback: &Option<TokenIds>| {
+        let text = settings[key].as_str().or(settings[key]["content"].as_str());
+        let named = text.and_then(|text| tokens.iter().position(|token| token == text));
+        named.map(|id| id as u32).or_else(|| fallback.as_ref()?.as_slice().first().copied())
+    };
+    let (bos, eos) = (special("bos_token", &config.bos_token_id), special("eos_token", &config.eos_token_id));
+    let end_lists = [&config.eos_token_id, &generation.eos_token_id];
+    let mut ends: Vec<u32> = end_lists.into_iter().flatten().flat_map(TokenIds::as_slice).copied().collect();
+    ends.sort_unstable();
+    ends.dedup();
+    let add_bos = steps(&definition.post_processor, "processors")
+        .iter()
+        .any(|step| step["single"][0]["SpecialToken"].is_object())
+        || settings["add_bos_token"] == true;
+    let merges = definition.model.merges.into_iter().map(|merge| match merge {
+        Merge::Joined(merge) => merge,
+        Merge::Pair(left, right) => format!("{left} {right}"),
+    });
+
+    let keys: [(&str, Option<Value>); _] = [
+        ("tokenizer.ggml.model", Some("gpt2".into())),
+        ("tokenizer.ggml.pre", Some(pre.names[0].into())),
+        ("tokenizer.ggml.tokens", Some(tokens.into())),
+        ("tokenizer.ggml.token_type", Some(types.into())),
+        ("tokenizer.ggml.merges", Some(merges.collect::<Vec<_>>().into())),
+        ("tokenizer.ggml.bos_token_id", bos.map(Value::from)),
+        ("tokenizer.ggml.eos_token_id", eos.map(Value::from)),
+        ("tokenizer.ggml.eos_token_ids", Some(ends.into())),
+        ("tokenizer.ggml.add_bos_token", Some(add_bos.into())),
+        ("tokenizer.chat_template", chat_template(folder, &settings)?.map(Value::from)),
+        ("general.sampling.temp", generation.temperature.map(Value::from)),
+        ("general.sampling.top_k", generation.top_k.map(Value::from)),
+        ("general.sampling.top_p", generation.top_p.map(Value::from)),
+        ("general.sampling.min_p", generation.min_p.map(Value::from)),
+        ("general.sampling.penalty_repeat", generation.repetition_penalty.map(Value::from)),
+    ];
+    metadata.extend(keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
+    Ok(())
+}
+
+/// The steps of one stage of the pipeline, which is absent, a single step or a `Sequence` of them.
+fn steps<'a>(stage: &'a Json, list: &str) -> &'a [Json] {
+    match stage[list].as_array() {
+        Some(steps) => steps,
+        None if stage.is_null() => &[],
+        None => std::slice::from_ref(stage),
+    }
+}
+
+/// Finds the pre-tokenizer that cuts text as this definition does.
+fn recognise(definition: &Definition) -> Result<&'static PreTokenizer, String> {
+    let kind = definition.model.kind.as_deref().unwrap_or("BPE");
+    if kind != "BPE" {
+        return Err(format!("the tokenizer model `{kind}` is not supported (supported: byte-level BPE)"));
+    }
+    // NFC passes, and is not applied: GGUF has no key for it, and nearly all text is composed already.
+    if let Some(step) = steps(&definition.normalizer, "normalizers").iter().find(|step| step["type"] != "NFC")
+    {
+        return Err(format!("the normalizer {step} is not supported"));
+    }
+    let patterns = patterns(steps(&definition.pre_tokenizer, "pretokenizers"));
+    let whole_pieces = definition.model.ignore_merges;
+    let same_cuts = |pre: &&PreTokenizer| patterns.as_deref() == Some(pre.patterns);
+    // Llama 3's first files predate `ignore_merges`, so only its presence rules a candidate out.
+    PRE_TOKENIZERS.iter().filter(same_cuts).find(|pre| pre.whole_pieces || !whole_pieces).ok_or_else(|| {
+        let (found, supported) = (&definition.pre_tokenizer, PreTokenizer::supported());
+        format!("the pre-tokenizer {found} (ignore_merges: {whole_pieces}) is not supported (supported: {supported})")
+    })
+}
+
+/// The patterns that the steps cut by, if they are all of a known kind and end in the byte-level one.
+fn patterns(steps: &[Json]) -> Option<Vec<&str>> {
+    let (last, cuts) = steps.split_last()?;
+    if last["type"] != "ByteLevel" || last["add_prefix_space"] == true {
+        return None;
+    }
+    let cuts = cuts.iter().map(|step| match step["type"].as_str()? {
+        "Digits" if step["individual_digits"] == true => Some(DIGIT),
+        "Split" if step["behavior"] == "Isolated" && step["invert"] != true => {
+            step["pattern"]["Regex"].as_str()
+        }
+        _ => None,
+    });
+    cuts.chain((last["use_regex"] != false).then_some(Some(GPT2))).collect()
+}
+
+/// Every token's text and type, by id. The embedding often has spare rows, which become unused tokens.
+fn list_tokens(definition: &Definition, config: &Config) -> Result<(Vec<String>, Vec<i32>), String> {
+    let Vocab::Ids(vocab) = &definition.model.vocab else {
+        return Err("`model.vocab` must map each token to its id".into());
+    };
+    let size = config.vocab_size as usize;
+    if size > MAX_TOKENS {
+        return Err(format!("config.json gives a `vocab_size` of {size}, over the limit of {MAX_TOKENS}"));
+    }
+    let ordinary = vocab.iter().map(|(text, &id)| (id, text, token_type::NORMAL));
+    let added = definition.added_tokens.iter().map(|token| {
+        // Some models leave their role markers unflagged, and a message must not be able to spell those.
+        let is_control = token.special || token.content.starts_with("<|") && token.content.ends_with("|>");
+        (token.id, &token.content, if is_control { token_type::CONTROL } else { token_type::USER_DEFINED })
+    });
+    let mut entries = vec![None; size];
+    for (id, text, kind) in ordinary.chain(added) {
+        *entries.get_mut(id as usize).ok_or_else(|| {
+            format!("the token {text:?} has id {id}, but config.json gives a `vocab_size` of {size}")
+        })? = Some((text.clone(), kind));
+    }
+    let unused = |id| (format!("[PAD{id}]"), token_type::UNUSED);
+    Ok(entries.into_iter().enumerate().map(|(id, entry)| entry.unwrap_or_else(|| unused(id))).unzip())
+}
+
+fn chat_template(folder: &Folder<'_>, settings: &Json) -> Result<Option<String>> {
+    if let Some(template) = folder.text("chat_template.jinja")? {
+        return Ok(Some(template.replace("\r\n", "\n")));
+    }
+    let template = match &settings["chat_template"] {
+        Json::Array(named) => {
+            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+        }
+        only => Some(only),
+    };
+    Ok(template.and_then(Json::as_str).map(str::to_owned))
+}

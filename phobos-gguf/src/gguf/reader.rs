@@ -1,0 +1,211 @@
+//! Reads one GGUF file. No count or offset is trusted until it has been checked against the file's length.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use super::{ARRAY_TYPE, MAGIC, VERSION, alignment, with_value_types};
+use crate::bytes::Bytes;
+use crate::model_file::Metadata;
+use crate::tensor::MAX_RANK;
+use crate::{Array, Error, Format, Result, Tensor, Value};
+
+/// Limits far above any real file's, so that a damaged count in a large file cannot exhaust memory.
+const MAX_KEYS: usize = 1 << 16;
+const MAX_TENSORS: usize = 1 << 20;
+const MAX_ARRAY_ITEMS: usize = 1 << 24;
+const MAX_NAME_BYTES: usize = 1 << 16;
+const MAX_HEADER_BYTES: usize = 1 << 28;
+
+pub(super) fn read(path: &Path) -> Result<(Metadata, Vec<Tensor>)> {
+    let file = Bytes::map(path)?;
+    let mut header = Header { path, file: &file, position: 0, field: "the header".into() };
+    header.signature()?;
+    let tensor_count = header.count("the tensor count", MAX_TENSORS, 1)?;
+    let key_count = header.count("the key count", MAX_KEYS, 1)?;
+
+    let mut metadata = Metadata::new();
+    for index in 0..key_count {
+        let key = header.name("key", index)?;
+        if metadata.insert(key, header.value()?).is_some() {
+            return Err(header.invalid("it appears twice"));
+        }
+    }
+    let mut entries = (0..tensor_count).map(|index| header.entry(index)).collect::<Result<Vec<_>>>()?;
+
+    let alignment = alignment(&metadata).map_err(|cause| Error::invalid(path, cause))?;
+    let data_start = header.position.next_multiple_of(alignment);
+    entries.sort_by_key(|entry| entry.offset);
+    let mut tensors: Vec<Tensor> = Vec::with_capacity(entries.len());
+    let mut end = 0usize;
+    for Entry { name, shape, format, offset, len } in entries {
+        let invalid = |cause: String| Error::invalid(path, format!("tensor `{name}` ({format}): {cause}"));
+        // Tensors lie end to end. A gap or an overlap means that the writer gave some type id another block
+        // size than ours, and its weights would decode to nonsense.
+        let expected = end.next_multiple_of(alignment);
+        if offset != expected {
+            let after = tensors.last().map_or(String::new(), |last| format!(", after {last:?}"));
+            return Err(invalid(format!("its offset is {offset}, but should be {expected}{after}")));
+        }
+        let bytes = file.slice(data_start + offset, len).ok_or_else(|| {
+            let needed = (data_start + offset).saturating_add(len);
+            invalid(format!("it ends at byte {needed}, but the file is cut off at {}", file.len()))
+        })?;
+        end = offset + len;
+        tensors.push(Tensor::from_bytes(&name, &shape, format, bytes)?);
+    }
+    Ok((metadata, tensors))
+}
+
+/// A tensor as the header describes it.
+struct Entry {
+    name: String,
+    shape: Vec<usize>,
+    format: Format,
+    offset: usize,
+    len: usize,
+}
+
+struct Header<'a> {
+    path: &'a Path,
+    file: &'a [u8],
+    position: usize,
+    /// What is being read, for error messages.
+    field: String,
+}
+
+impl<'a> Header<'a> {
+    fn invalid(&self, cause: impl Display) -> Error {
+        Error::invalid(self.path, format!("{}: {cause}", self.field))
+    }
+
+    fn unsupported(&self, cause: impl Display) -> Error {
+        Error::unsupported(self.path, format!("{}: {cause}", self.field))
+    }
+
+    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
+        let bytes = (self.file[self.position..].get(..len))
+            .ok_or_else(|| self.invalid(format!("the file is cut off at byte {}", self.file.len())))?;
+        self.position += len;
+        if self.position > MAX_HEADER_BYTES {
+            return Err(self.invalid(format!("the header is over the limit of {MAX_HEADER_BYTES} bytes")));
+        }
+        Ok(bytes)
+    }
+
+    fn read<T: Field>(&mut self) -> Result<T> {
+        T::read(self)
+    }
+
+    /// A size or offset. One that this machine cannot address saturates, and fails the next bounds check.
+    fn size(&mut self) -> Result<usize> {
+        Ok(self.read::<u64>()?.try_into().unwrap_or(usize::MAX))
+    }
+
+    /// The number of items that follow, each of at least `item_bytes`.
+    fn count(&mut self, what: &str, limit: usize, item_bytes: usize) -> Result<usize> {
+        let count = self.size()?;
+        if count > limit {
+            return Err(self.invalid(format!("{what} is {count}, over the limit of {limit}")));
+        }
+        if count > (self.file.len() - self.position) / item_bytes {
+            let len = self.file.len();
+            return Err(self.invalid(format!("{what} is {count}, but the file is cut off at byte {len}")));
+        }
+        Ok(count)
+    }
+
+    fn signature(&mut self) -> Result<()> {
+        if self.take(MAGIC.len())? != MAGIC {
+            let cause = "not a GGUF file (for a safetensors model, name its folder)";
+            return Err(Error::invalid(self.path, cause));
+        }
+        match self.read::<u32>()? {
+            2..=VERSION => Ok(()),
+            other if other.swap_bytes() <= VERSION && other != 0 => {
+                Err(self.unsupported("big-endian GGUF is not supported"))
+            }
+            other => {
+                Err(self.unsupported(format!("GGUF version {other} is not supported (supported: 2, 3)")))
+            }
+        }
+    }
+
+    /// The name of a key or tensor, which later errors then cite.
+    fn name(&mut self, kind: &str, index: usize) -> Result<String> {
+        self.field = format!("{kind} {index}");
+        let len = self.count("the length of its name", MAX_NAME_BYTES, 1)?;
+        let name = str::from_utf8(self.take(len)?).map_err(|_| self.invalid("its name is not UTF-8"))?;
+        if name.is_empty() {
+            return Err(self.invalid("its name is empty"));
+        }
+        self.field = format!("{kind} `{}`", name.escape_debug());
+        Ok(name.into())
+    }
+
+    fn value(&mut self) -> Result<Value> {
+        let id = self.read::<u32>()?;
+        let (id, is_array) = if id == ARRAY_TYPE { (self.read()?, true) } else { (id, false) };
+        macro_rules! read_by_id {
+            ($($variant:ident = $id:literal),*) => {
+                match id {
+                    $($id if is_array => Ok(Value::Array(Array::$variant(self.array()?))),
+                    $id => Ok(Value::$variant(self.read()?)),)*
+                    ARRAY_TYPE => Err(self.unsupported("arrays of arrays are not supported")),
+                    _ => Err(self.invalid(format!("the value type {id} is unknown"))),
+                }
+            };
+        }
+        with_value_types!(read_by_id)
+    }
+
+    fn array<T: Field>(&mut self) -> Result<Vec<T>> {
+        let len = self.count("the array's length", MAX_ARRAY_ITEMS, T::MIN_BYTES)?;
+        (0..len).map(|_| self.read()).collect()
+    }
+
+    fn entry(&mut self, index: usize) -> Result<Entry> {
+        let name = self.name("tensor", index)?;
+        let rank = self.read::<u32>()? as usize;
+        if rank > MAX_RANK {
+            return Err(self.invalid(format!("it has {rank} dimensions, over the limit of {MAX_RANK}")));
+        }
+        let mut shape = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
+        shape.resize(rank.max(1), 1);
+        let format = Format::from_id(self.read()?).map_err(|cause| self.unsupported(cause))?;
+        let len =
+            Tensor::byte_len_of(&name, &shape, format).map_err(|cause| Error::invalid(self.path, cause))?;
+        Ok(Entry { name, shape, format, offset: self.size()?, len })
+    }
+}
+
+trait Field: Sized {
+    const MIN_BYTES: usize = size_of::<Self>();
+
+    fn read(header: &mut Header<'_>) -> Result<Self>;
+}
+
+macro_rules! number_fields {
+    ($($type:ty),*) => {$(
+        impl Field for $type {
+            fn read(header: &mut Header<'_>) -> Result<Self> {
+                Ok(Self::from_le_bytes(bytemuck::pod_read_unaligned(header.take(size_of::<Self>())?)))
+            }
+        }
+    )*};
+}
+number_fields!(u8, i8, u16, i16, u32, i32, u64, i64, f32, f64);
+
+impl Field for bool {
+    fn read(header: &mut Header<'_>) -> Result<Self> {
+        Ok(header.read::<u8>()? != 0)
+    }
+}
+
+impl Field for String {
+    const MIN_BYTES: usize = size_of::<u64>();
+
+    fn read(header: &mut Header<'_>) -> Result<Self> {
+        let len = header.count("a string's length", MAX_HEADER_BYTES, 1)?;
+        Ok(String::from_utf8_lossy(header.take(len)?).into_owned())
+    }
+}

@@ -1,0 +1,97 @@
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::{Error, FromValue, Result, Tensor, Value, folder, gguf};
+
+pub(crate) type Metadata = BTreeMap<String, Value>;
+
+/// A model's metadata and tensors, in GGUF's conventions whatever they were read from. Cloning it is cheap.
+#[derive(Clone)]
+pub struct ModelFile(Arc<Contents>);
+
+struct Contents {
+    path: PathBuf,
+    metadata: Metadata,
+    tensors: Vec<Tensor>,
+    positions: HashMap<String, usize>,
+}
+
+impl ModelFile {
+    /// Opens a GGUF file, any shard of a split one, or a folder with `config.json` and safetensors.
+    ///
+    /// Weights are mapped, not read, so the files must not be changed in place while this handle or one of
+    /// its tensors is alive. Replacing or deleting them is safe.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        if path.is_dir() { folder::open(path) } else { gguf::open(path) }
+    }
+
+    pub(crate) fn new(path: &Path, metadata: Metadata, tensors: Vec<Tensor>) -> Result<Self> {
+        let mut positions = HashMap::with_capacity(tensors.len());
+        for (position, tensor) in tensors.iter().enumerate() {
+            if positions.insert(tensor.name().to_owned(), position).is_some() {
+                return Err(Error::invalid(path, format!("tensor `{}` appears twice", tensor.name())));
+            }
+        }
+        Ok(Self(Arc::new(Contents { path: path.into(), metadata, tensors, positions })))
+    }
+
+    /// The path that was opened.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// `general.architecture`, which prefixes the keys that describe the network.
+    pub fn architecture(&self) -> Result<&str> {
+        self.get("general.architecture")
+    }
+
+    /// The value of a key that must be present.
+    pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| self.invalid(format!("the key `{key}` is missing")))
+    }
+
+    /// The value of a key that may be absent. A value of the wrong type is still an error.
+    pub fn optional<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        let Some(value) = self.0.metadata.get(key) else { return Ok(None) };
+        let wrong_type = || self.invalid(format!("the key `{key}` must be {}, but is {value}", T::EXPECTED));
+        T::from_value(value).map(Some).ok_or_else(wrong_type)
+    }
+
+    /// Every key and its value, sorted by key.
+    pub fn metadata(&self) -> impl ExactSizeIterator<Item = (&str, &Value)> {
+        self.0.metadata.iter().map(|(key, value)| (key.as_str(), value))
+    }
+
+    /// A tensor that must be present.
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        self.optional_tensor(name).ok_or_else(|| self.invalid(format!("tensor `{name}` is missing")))
+    }
+
+    pub fn optional_tensor(&self, name: &str) -> Option<Tensor> {
+        self.0.positions.get(name).map(|&position| self.0.tensors[position].clone())
+    }
+
+    /// Every tensor, in the order of the files.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.0.tensors
+    }
+
+    /// An error that names this file, for a fault that a reader finds in its contents.
+    pub fn invalid(&self, cause: impl ToString) -> Error {
+        Error::invalid(self.path(), cause)
+    }
+
+    /// An error that names this file, for something in it that a reader does not support.
+    pub fn unsupported(&self, cause: impl ToString) -> Error {
+        Error::unsupported(self.path(), cause)
+    }
+}
+
+impl fmt::Debug for ModelFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ModelFile").field(&self.path()).finish()
+    }
+}
