@@ -35,25 +35,36 @@ pub(super) fn read(path: &Path) -> Result<(Metadata, Vec<Tensor>)> {
     let alignment = alignment(&metadata).map_err(|cause| Error::invalid(path, cause))?;
     let data_start = header.position.next_multiple_of(alignment);
     entries.sort_by_key(|entry| entry.offset);
-    let mut tensors: Vec<Tensor> = Vec::with_capacity(entries.len());
-    let mut end = 0usize;
-    for Entry { name, shape, format, offset, len } in entries {
-        let invalid = |cause: String| Error::invalid(path, format!("tensor `{name}` ({format}): {cause}"));
-        // Tensors lie end to end. A gap or an overlap means that the writer gave some type id another block
-        // size than ours, and its weights would decode to nonsense.
-        let expected = end.next_multiple_of(alignment);
-        if offset != expected {
-            let after = tensors.last().map_or(String::new(), |last| format!(", after {last:?}"));
-            return Err(invalid(format!("its offset is {offset}, but should be {expected}{after}")));
-        }
-        let bytes = file.slice(data_start + offset, len).ok_or_else(|| {
-            let needed = (data_start + offset).saturating_add(len);
-            invalid(format!("it ends at byte {needed}, but the file is cut off at {}", file.len()))
+    check_offsets(&entries, alignment).map_err(|cause| Error::invalid(path, cause))?;
+    let tensor = |Entry { name, shape, format, offset, len }| {
+        let start = data_start.saturating_add(offset);
+        let bytes = file.slice(start, len).ok_or_else(|| {
+            let (end, cut) = (start.saturating_add(len), file.len());
+            Error::invalid(
+                path,
+                format!("tensor `{name}` ends at byte {end}, but the file is cut off at {cut}"),
+            )
         })?;
-        end = offset + len;
-        tensors.push(Tensor::from_bytes(&name, &shape, format, bytes)?);
+        Tensor::from_bytes(&name, &shape, format, bytes)
+    };
+    Ok((metadata, entries.into_iter().map(tensor).collect::<Result<_>>()?))
+}
+
+/// Tensors lie end to end. A gap or an overlap means that the writer gave some type id another block size
+/// than ours, and its weights would decode to nonsense.
+fn check_offsets(entries: &[Entry], alignment: usize) -> Result<(), String> {
+    let mut expected = 0;
+    let mut after = String::new();
+    for Entry { name, shape, format, offset, len } in entries {
+        if *offset != expected {
+            return Err(format!(
+                "tensor `{name}` has the offset {offset}, but should have {expected}{after}"
+            ));
+        }
+        expected = offset.saturating_add(*len).checked_next_multiple_of(alignment).unwrap_or(usize::MAX);
+        after = format!(", after `{name}` ({format} {shape:?})");
     }
-    Ok((metadata, tensors))
+    Ok(())
 }
 
 /// A tensor as the header describes it.
