@@ -1,1 +1,23 @@
 //! The Phobos kernel language: syntax, checks, IR, passes and simulator.
+//!
+//! This crate is pure Rust. It takes `.ph` source as far as thread IR, which `phobos-codegen` turns
+//! into PTX and the simulator runs as it is.
+
+mod chip;
+mod contract;
+pub mod device;
+#[doc(hidden)]
+pub mod env;
+#[doc(hidden)]
+pub mod ir;
+#[doc(hidden)]
+pub mod passes;
+pub mod sim;
+mod source;
+
+pub use chip::{Chip, Feature, UnknownChip};
+pub use contract::{Argument, Contract, ContractError, Dim, Extent, GridSize, Parameter, ParameterKind};
+pub use ir::Scalar;
+pub use source::CompileError;
+#[doc(hidden)]
+pub use source::{Diagnostic, Sources, Span};

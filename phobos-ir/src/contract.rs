@@ -1,0 +1,276 @@
+//! What a compiled kernel expects of its launch, and the check of a launch against that.
+//!
+//! The machine-level parameters are the declared ones in order (a tensor is one 64-bit address),
+//! followed by each run-time extent once, as an `i32`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::device::Region;
+use crate::{Chip, Scalar};
+
+/// Every tensor starts at a multiple of this many bytes, so that kernels may use the widest loads.
+pub(crate) const TENSOR_ALIGNMENT: u64 = 16;
+
+const GRID_LIMITS: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Contract {
+    /// The kernel's name in its source.
+    pub name: String,
+    pub chip: Chip,
+    pub parameters: Vec<Parameter>,
+    /// The dimensions that are bound at launch, from the tensors' shapes.
+    pub extents: Vec<Extent>,
+    /// Threads in a block, all along x.
+    pub threads: u32,
+    /// Dynamic shared memory of a block.
+    pub shared_bytes: u32,
+    /// The kernel waits for its predecessor itself, so it may be started early.
+    pub dependent: bool,
+    /// The grid along x, y and z, if the kernel states one.
+    pub grid: Option<[GridSize; 3]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Parameter {
+    pub name: String,
+    /// The scalar's type, or that of the tensor's elements.
+    pub element: Scalar,
+    pub kind: ParameterKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ParameterKind {
+    Scalar,
+    #[non_exhaustive]
+    Tensor {
+        dims: Vec<Dim>,
+        written: bool,
+    },
+}
+
+/// One dimension of a row-major tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Dim {
+    Fixed(u32),
+    /// An index into [`Contract::extents`].
+    Extent(usize),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Extent {
+    pub name: String,
+    /// What `@aligned` promises, or 1.
+    pub multiple_of: u32,
+}
+
+/// A number of blocks, as an expression over the extents.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum GridSize {
+    Fixed(i64),
+    Extent(usize),
+    Add(Box<[GridSize; 2]>),
+    Sub(Box<[GridSize; 2]>),
+    Mul(Box<[GridSize; 2]>),
+    Div(Box<[GridSize; 2]>),
+    Min(Box<[GridSize; 2]>),
+    Max(Box<[GridSize; 2]>),
+}
+
+impl GridSize {
+    fn evaluate(&self, extents: &[u64]) -> Option<i64> {
+        let apply = |op: fn(i64, i64) -> Option<i64>, [a, b]: &[GridSize; 2]| {
+            op(a.evaluate(extents)?, b.evaluate(extents)?)
+        };
+        match self {
+            GridSize::Fixed(size) => Some(*size),
+            GridSize::Extent(index) => extents.get(*index).map(|&size| size as i64),
+            GridSize::Add(pair) => apply(i64::checked_add, pair),
+            GridSize::Sub(pair) => apply(i64::checked_sub, pair),
+            GridSize::Mul(pair) => apply(i64::checked_mul, pair),
+            GridSize::Div(pair) => apply(i64::checked_div, pair),
+            GridSize::Min(pair) => apply(|a, b| Some(a.min(b)), pair),
+            GridSize::Max(pair) => apply(|a, b| Some(a.max(b)), pair),
+        }
+    }
+}
+
+/// What a launch gives one parameter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Argument {
+    element: Scalar,
+    payload: Payload,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Payload {
+    Bits(u64),
+    Tensor(Region, Vec<usize>),
+}
+
+impl Argument {
+    /// A row-major tensor at the start of `region`.
+    pub fn tensor(region: Region, element: Scalar, shape: &[usize]) -> Self {
+        Self { element, payload: Payload::Tensor(region, shape.to_vec()) }
+    }
+
+    /// A scalar, from the low bits of `bits`.
+    pub fn scalar(element: Scalar, bits: u64) -> Self {
+        Self { element, payload: Payload::Bits(bits & element.mask()) }
+    }
+
+    /// The bytes that a tensor's shape covers, which may run past its region. `None` for a scalar.
+    pub fn footprint(&self) -> Option<Region> {
+        let Payload::Tensor(region, shape) = &self.payload else { return None };
+        let bytes = shape.iter().fold(self.element.bytes() as usize, |bytes, &dim| bytes.saturating_mul(dim));
+        Some(Region::new(region.address(), bytes))
+    }
+}
+
+impl From<i32> for Argument {
+    fn from(value: i32) -> Self {
+        Self::scalar(Scalar::I32, value as u64)
+    }
+}
+
+impl From<u32> for Argument {
+    fn from(value: u32) -> Self {
+        Self::scalar(Scalar::U32, value.into())
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(value: f32) -> Self {
+        Self::scalar(Scalar::F32, value.to_bits().into())
+    }
+}
+
+/// A launch that breaks its kernel's contract.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot launch kernel `{kernel}`: {cause}")]
+pub struct ContractError {
+    kernel: String,
+    cause: String,
+}
+
+impl Contract {
+    /// Checks a launch, and returns its grid and one word for each machine-level parameter.
+    pub(crate) fn bind(
+        &self,
+        arguments: &[Argument],
+        grid: Option<[u32; 3]>,
+    ) -> Result<([u32; 3], Vec<u64>), ContractError> {
+        let bound = || {
+            let words = self.pack(arguments)?;
+            Ok((self.choose_grid(grid, &words[arguments.len()..])?, words))
+        };
+        bound().map_err(|cause| ContractError { kernel: self.name.clone(), cause })
+    }
+
+    fn pack(&self, arguments: &[Argument]) -> Result<Vec<u64>, String> {
+        if arguments.len() != self.parameters.len() {
+            return Err(format!("it takes {} arguments, not {}", self.parameters.len(), arguments.len()));
+        }
+        let mut words = Vec::with_capacity(arguments.len() + self.extents.len());
+        let mut extents = vec![None; self.extents.len()];
+        for (Parameter { name, element, kind }, argument) in self.parameters.iter().zip(arguments) {
+            if argument.element != *element {
+                return Err(format!("`{name}` must be of {element}, not {}", argument.element));
+            }
+            words.push(match (kind, &argument.payload) {
+                (ParameterKind::Scalar, Payload::Bits(bits)) => *bits,
+                (ParameterKind::Scalar, _) => return Err(format!("`{name}` must be a scalar")),
+                (ParameterKind::Tensor { dims, .. }, Payload::Tensor(region, shape)) => {
+                    self.match_shape(name, dims, shape, &mut extents)?;
+                    let needed = argument.footprint().map_or(0, Region::bytes);
+                    if needed > region.bytes() {
+                        return Err(format!("`{name}` needs {needed} bytes and has {}", region.bytes()));
+                    }
+                    if !region.address().is_multiple_of(TENSOR_ALIGNMENT) {
+                        return Err(format!("`{name}` must start at a multiple of {TENSOR_ALIGNMENT} bytes"));
+                    }
+                    region.address()
+                }
+                (ParameterKind::Tensor { .. }, _) => return Err(format!("`{name}` must be a tensor")),
+            });
+        }
+        words.extend(extents.iter().map(|extent| extent.map_or(0, |(size, _)| size as u64)));
+        if crate::env::CHECK_BUFS.flag(false) {
+            self.check_overlap(arguments)?;
+        }
+        Ok(words)
+    }
+
+    /// `extents` holds each size that is bound so far, with the parameter that bound it.
+    fn match_shape<'a>(
+        &self,
+        name: &'a str,
+        dims: &[Dim],
+        shape: &[usize],
+        extents: &mut [Option<(usize, &'a str)>],
+    ) -> Result<(), String> {
+        if dims.len() != shape.len() {
+            return Err(format!("`{name}` must have {} dimensions, not the shape {shape:?}", dims.len()));
+        }
+        for (axis, (&dim, &size)) in dims.iter().zip(shape).enumerate() {
+            let index = match dim {
+                Dim::Fixed(fixed) if fixed as usize == size => continue,
+                Dim::Fixed(fixed) => {
+                    return Err(format!("axis {axis} of `{name}` must be {fixed}, not {size}"));
+                }
+                Dim::Extent(index) => index,
+            };
+            let Some(Extent { name: extent, multiple_of }) = self.extents.get(index) else {
+                return Err("its contract is damaged".to_owned());
+            };
+            let (bound, by) = *extents[index].get_or_insert((size, name));
+            if bound != size {
+                return Err(format!("{extent} is {bound} in `{by}` but {size} in `{name}`"));
+            }
+            if size > i32::MAX as usize {
+                return Err(format!("{extent} is {size}, past the limit of {}", i32::MAX));
+            }
+            if !size.is_multiple_of(*multiple_of as usize) {
+                return Err(format!("{extent} is {size}, and @aligned asks for a multiple of {multiple_of}"));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_overlap(&self, arguments: &[Argument]) -> Result<(), String> {
+        let tensors = || self.parameters.iter().zip(arguments).filter_map(|(p, a)| Some((p, a.footprint()?)));
+        let written = |p: &Parameter| matches!(p.kind, ParameterKind::Tensor { written: true, .. });
+        for (target, region) in tensors().filter(|(p, _)| written(p)) {
+            if let Some((other, _)) = tensors().find(|(p, r)| p.name != target.name && r.overlaps(region)) {
+                return Err(format!("it writes `{}`, which overlaps `{}`", target.name, other.name));
+            }
+        }
+        Ok(())
+    }
+
+    fn choose_grid(&self, given: Option<[u32; 3]>, extents: &[u64]) -> Result<[u32; 3], String> {
+        let sizes = match (given, &self.grid) {
+            (Some(grid), _) => grid.map(|size| Some(size.into())),
+            (None, Some(stated)) => stated.each_ref().map(|size| size.evaluate(extents)),
+            (None, None) => return Err("it states no @grid, so the launch must give one".to_owned()),
+        };
+        let mut grid = [0; 3];
+        for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
+            let size = sizes[axis].ok_or("its @grid overflows or divides by zero")?;
+            grid[axis] =
+                u32::try_from(size).ok().filter(|&size| size <= GRID_LIMITS[axis]).ok_or_else(|| {
+                    format!("its grid has {size} blocks along {name}, outside 0 to {}", GRID_LIMITS[axis])
+                })?;
+        }
+        Ok(grid)
+    }
+}

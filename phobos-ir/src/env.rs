@@ -1,0 +1,70 @@
+//! Every environment variable that the libraries read. They serve measuring and debugging;
+//! `docs/environment.md` lists them.
+
+use std::{path::PathBuf, str::FromStr};
+
+macro_rules! variables {
+    ($($constant:ident = $name:literal,)*) => {
+        $(pub const $constant: Variable = Variable($name);)*
+        pub const ALL: &[Variable] = &[$($constant),*];
+    };
+}
+
+variables! {
+    LOG = "PHOBOS_LOG",
+    TRACE = "PHOBOS_TRACE",
+    PASS_REPORT = "PHOBOS_PASS_REPORT",
+    VRAM = "PHOBOS_VRAM",
+    CHECK_BUFS = "PHOBOS_CHECK_BUFS",
+    PRINT_PHASES = "PHOBOS_PRINT_PHASES",
+    DUMP_DIR = "PHOBOS_DUMP_DIR",
+    KERNEL_CACHE_DIR = "PHOBOS_KERNEL_CACHE_DIR",
+    KERNEL_CACHE_EPOCH = "PHOBOS_KERNEL_CACHE_EPOCH",
+    CHIP = "PHOBOS_CHIP",
+    ARENA = "PHOBOS_ARENA",
+    SLAB_MIB = "PHOBOS_SLAB_MIB",
+    HOST_THREADS = "PHOBOS_HOST_THREADS",
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Variable(&'static str);
+
+impl Variable {
+    pub fn name(self) -> &'static str {
+        self.0
+    }
+
+    /// The value as a path, which may be empty.
+    pub fn path(self) -> Option<PathBuf> {
+        std::env::var_os(self.0).map(PathBuf::from)
+    }
+
+    /// The value, if it is set and parses.
+    pub fn parse<T: FromStr>(self) -> Option<T> {
+        self.read(|text| text.parse().ok())
+    }
+
+    /// The value as a switch.
+    pub fn flag(self, default: bool) -> bool {
+        let switch = |text: &str| match text.to_ascii_lowercase().as_str() {
+            "1" | "on" | "yes" | "true" => Some(true),
+            "0" | "off" | "no" | "false" => Some(false),
+            _ => None,
+        };
+        self.read(switch).unwrap_or(default)
+    }
+
+    fn read<T>(self, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+        let raw = std::env::var_os(self.0)?;
+        let value = raw.to_str().and_then(|text| parse(text.trim()));
+        if value.is_none() {
+            log::warn!("ignoring {}={}: the value does not parse", self.0, raw.display());
+        }
+        value
+    }
+}
+
+/// The variables that are set, with their values.
+pub fn set() -> impl Iterator<Item = (&'static str, String)> {
+    ALL.iter().filter_map(|variable| Some((variable.0, variable.path()?.display().to_string())))
+}
