@@ -1,1 +1,53 @@
-//! Runs language models on Phobos kernels.
+//! Runs language models inside your process, on an NVIDIA card or the CPU.
+//!
+//! A [`Model`] is loaded once and shared. Each conversation is a [`Session`] on it, which gives a [`Reply`]
+//! to pull text from.
+//!
+//! ```no_run
+//! use phobos_nn::{GenerateOptions, Message, Model};
+//!
+//! let mut session = Model::load("model.gguf")?.session();
+//! for piece in session.chat(&[Message::user("Why is the sky blue?")], &GenerateOptions::new())? {
+//!     print!("{}", piece?);
+//! }
+//! # Ok::<(), phobos_nn::Error>(())
+//! ```
+//!
+//! Every failure is an [`Error`]. The library never prints or exits, and needs no async runtime.
+
+// From the top down: session and reply -> engine and pages -> backend (cpu, gpu) <- graph <- models.
+mod backend;
+mod chat;
+mod cpu;
+mod device;
+mod engine;
+mod error;
+mod gpu;
+mod graph;
+mod model;
+mod models;
+mod options;
+mod pages;
+mod reply;
+mod sampling;
+mod session;
+mod text;
+
+pub use phobos_gguf::Format;
+
+pub use self::chat::{Message, Role};
+pub use self::device::{Device, DeviceInfo, Memory};
+pub use self::error::{Error, Result};
+pub use self::model::{Model, ModelInfo};
+pub use self::options::{LoadOptions, Progress, Stage};
+pub use self::reply::{FinishReason, Reply, Usage};
+pub use self::sampling::GenerateOptions;
+pub use self::session::Session;
+
+// Callers rely on these, and a new field could take one away unnoticed.
+const _: () = {
+    const fn can_move<T: Send + 'static>() {}
+    const fn can_share<T: Send + Sync + 'static>() {}
+    can_move::<Session>();
+    can_share::<(Model, Error, LoadOptions, GenerateOptions)>();
+};

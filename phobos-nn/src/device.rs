@@ -1,0 +1,113 @@
+//! Which device runs a model.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::backend::Backend;
+use crate::cpu::Cpu;
+use crate::graph::Graph;
+use crate::{Error, LoadOptions, Result, gpu};
+
+/// Where a model runs. As text: `auto`, `cuda`, `cuda:1`, `cpu`, `sim` or `sim:sm_75`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// The first CUDA card if it is usable, and otherwise the CPU. A model too large for a usable card
+    /// is an error, not a silent slowdown.
+    #[default]
+    Auto,
+    /// The CUDA card with this index.
+    Cuda(usize),
+    /// The host's cores.
+    Cpu,
+    /// The GPU's kernels for a chip such as `sm_90`, interpreted on the host. For tests of tiny models.
+    Simulator { chip: String },
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Device> {
+        let unknown = || {
+            Error::InvalidArgument(format!("unknown device `{text}`: use auto, cuda[:N], cpu or sim[:CHIP]"))
+        };
+        let name = text.to_ascii_lowercase();
+        match name.split_once(':').map_or((name.as_str(), None), |(kind, detail)| (kind, Some(detail))) {
+            ("auto", None) => Ok(Device::Auto),
+            ("cpu", None) => Ok(Device::Cpu),
+            ("cuda", index) => index.unwrap_or("0").parse().map(Device::Cuda).map_err(|_| unknown()),
+            ("sim", chip) => Ok(Device::Simulator { chip: chip.unwrap_or("sm_90").into() }),
+            _ => Err(unknown()),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Device::Auto => write!(f, "auto"),
+            Device::Cuda(index) => write!(f, "cuda:{index}"),
+            Device::Cpu => write!(f, "cpu"),
+            Device::Simulator { chip } => write!(f, "sim:{chip}"),
+        }
+    }
+}
+
+/// The device that a model was loaded on, and why.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Never [`Device::Auto`].
+    pub device: Device,
+    /// The device's name, for a person.
+    pub description: String,
+    /// Why [`Device::Auto`] passed over the GPU, if it did.
+    pub fallback_reason: Option<String>,
+}
+
+/// The bytes that a model holds on its device, apart from the driver's own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Memory {
+    /// The weights. On the CPU they are usually mapped from the file.
+    pub weights: u64,
+    /// The pool of keys and values that sessions share.
+    pub kv_cache: u64,
+    /// Activations and everything else.
+    pub scratch: u64,
+}
+
+impl Memory {
+    /// The sum of all parts.
+    pub fn total(&self) -> u64 {
+        self.weights + self.kv_cache + self.scratch
+    }
+}
+
+pub(crate) fn open(
+    graph: &Graph,
+    options: &LoadOptions,
+    pages: usize,
+) -> Result<(Box<dyn Backend>, DeviceInfo)> {
+    let open_on = |device: Device, fallback_reason: Option<String>| {
+        let backend = match device {
+            Device::Cpu => Box::new(Cpu::new(graph, options, pages)?),
+            _ => gpu::open(graph, &options.clone().device(device.clone()), pages, &|step| {
+                options.report(step)
+            })?,
+        };
+        let description = backend.describe();
+        log::info!("running on {description}");
+        Ok((backend, DeviceInfo { device, description, fallback_reason }))
+    };
+    match &options.device {
+        Device::Auto => match open_on(Device::Cuda(0), None) {
+            Err(reason @ Error::DeviceUnavailable(_)) => {
+                log::info!("{reason}");
+                open_on(Device::Cpu, Some(reason.to_string()))
+            }
+            result => result,
+        },
+        device => open_on(device.clone(), None),
+    }
+}

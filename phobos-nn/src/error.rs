@@ -1,0 +1,86 @@
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+
+/// The result of a call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The message is complete in itself, and meant for the user.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model's files cannot be read, are damaged, or need something that Phobos lacks.
+    #[error(transparent)]
+    File(#[from] phobos_gguf::Error),
+
+    /// An option or argument is out of range.
+    #[error("{0}")]
+    InvalidArgument(String),
+
+    /// The chat template is missing or broken, or it refuses these messages.
+    #[error("{}: chat template: {cause}", path.display())]
+    #[non_exhaustive]
+    Template { path: PathBuf, cause: String },
+
+    /// A sequence would be longer than the context.
+    #[error("the request ({needed} tokens) exceeds the available context size ({context} tokens)")]
+    #[non_exhaustive]
+    ContextExceeded { needed: usize, context: usize },
+
+    /// The model's other sessions hold the rest of the KV cache.
+    #[error(
+        "the KV cache ({capacity} tokens) is full: clear or drop another session, or load the model for \
+         more sequences"
+    )]
+    #[non_exhaustive]
+    CacheFull { capacity: usize },
+
+    /// The model computed logits from which no token can be chosen.
+    #[error("the model's logits are NaN or infinite, so no token can be chosen; its weights may be damaged")]
+    InvalidLogits,
+
+    /// There is no NVIDIA driver, no such card, or none that this build can run on.
+    #[error("no usable GPU: {0}")]
+    DeviceUnavailable(String),
+
+    /// The card, or the limit set on it, has too little room. Both figures are in bytes.
+    #[error("out of device memory: {} MiB are needed, {} MiB available", needed.div_ceil(MIB), available / MIB)]
+    #[non_exhaustive]
+    OutOfDeviceMemory { needed: u64, available: u64 },
+
+    /// The host refused an allocation of `needed` bytes.
+    #[error("out of memory: {} MiB are needed for {purpose}", needed.div_ceil(MIB))]
+    #[non_exhaustive]
+    OutOfHostMemory { needed: u64, purpose: &'static str },
+
+    /// One of the engine's kernels could not be compiled.
+    #[error("cannot compile a kernel: {0}")]
+    KernelCompile(String),
+
+    /// The device failed while working.
+    #[error("the device failed: {0}")]
+    Device(String),
+
+    /// A bug in Phobos, caught before it could unwind into the caller.
+    #[error("internal error: {0}")]
+    Internal(String),
+}
+
+const MIB: u64 = 1 << 20;
+
+impl Error {
+    pub(crate) fn from_panic(payload: Box<dyn Any + Send>) -> Error {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        Error::Internal(text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic").into())
+    }
+}
+
+/// Runs `work`, and turns a panic in it into an error.
+pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(Error::from_panic(payload)))
+}
+
+/// Refuses an argument, with `message`, unless it is `valid`.
+pub(crate) fn require(valid: bool, message: impl FnOnce() -> String) -> Result<()> {
+    if valid { Ok(()) } else { Err(Error::InvalidArgument(message())) }
+}

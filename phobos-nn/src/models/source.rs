@@ -1,0 +1,197 @@
+//! A model file as an architecture reads it.
+//!
+//! Every value is checked as it is read, and what was read is noted. A tensor or setting that the
+//! architecture never asked for would be ignored and give wrong answers, so it is refused.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use phobos_gguf::{FromValue, ModelFile, Tensor, Value};
+
+use crate::graph::{Heads, Pairing, Rope};
+use crate::{Error, Result};
+
+/// Keeps the product of two sizes far from overflow.
+const MAX_SIZE: usize = 1 << 30;
+const MAX_HEAD_SIZE: usize = 4096;
+
+/// Settings that change the arithmetic. Where an architecture does not read one, it must be absent or 0.
+const SIGNIFICANT_KEYS: &[&str] = &[
+    "attention.clamp_kqv",
+    "attention.max_alibi_bias",
+    "attention.scale",
+    "attention.sliding_window",
+    "attn_logit_softcapping",
+    "embedding_scale",
+    "final_logit_softcapping",
+    "logit_scale",
+    "residual_scale",
+    "use_parallel_residual",
+];
+
+pub(super) struct Source<'a> {
+    file: &'a ModelFile,
+    architecture: &'a str,
+    /// The names of tensors and keys.
+    read: RefCell<HashSet<String>>,
+}
+
+/// Settings. Their names leave out the architecture's prefix.
+impl<'a> Source<'a> {
+    pub fn new(file: &'a ModelFile, architecture: &'a str) -> Self {
+        Source { file, architecture, read: RefCell::default() }
+    }
+
+    pub fn size(&self, name: &str) -> Result<usize> {
+        let size = self.file.get(&self.key(name))?;
+        self.check(name, size, (1..=MAX_SIZE).contains(&size), &format!("from 1 to {MAX_SIZE}"))
+    }
+
+    fn size_or(&self, name: &str, default: usize) -> Result<usize> {
+        self.optional::<&Value>(name)?.map_or(Ok(default), |_| self.size(name))
+    }
+
+    pub fn positive(&self, name: &str) -> Result<f32> {
+        let value: f32 = self.file.get(&self.key(name))?;
+        self.check(name, value, value.is_finite() && value > 0.0, "positive")
+    }
+
+    /// The blocks that plain decoding runs. Those that draft tokens come last, and are skipped.
+    pub fn layers(&self) -> Result<usize> {
+        let blocks = self.size("block_count")?;
+        let drafting = self.optional("nextn_predict_layers")?.unwrap_or(0);
+        let layers = blocks
+            - self.check("nextn_predict_layers", drafting, drafting < blocks, "below the block count")?;
+        let is_skipped = |name: &&str| {
+            let block = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok());
+            block.is_some_and(|block| (layers..blocks).contains(&block))
+        };
+        let skipped = self.file.tensors().iter().map(Tensor::name).filter(is_skipped);
+        self.read.borrow_mut().extend(skipped.map(String::from));
+        Ok(layers)
+    }
+
+    pub fn heads(&self, width: usize) -> Result<Heads> {
+        let query = self.size("attention.head_count")?;
+        let kv = self.size_or("attention.head_count_kv", query)?;
+        self.check("attention.head_count_kv", kv, query.is_multiple_of(kv), "a divisor of the head count")?;
+        let size = self.size_or("attention.key_length", width / query)?;
+        if !(1..=MAX_HEAD_SIZE).contains(&size) {
+            return Err(
+                self.invalid(format!("the head size is {size}, but must be from 1 to {MAX_HEAD_SIZE}"))
+            );
+        }
+        if self.size_or("attention.value_length", size)? != size {
+            return Err(self.unsupported("an `attention.value_length` that differs from the key length"));
+        }
+        Ok(Heads { query, kv, size })
+    }
+
+    pub fn rope(&self, head_size: usize, pairing: Pairing) -> Result<Arc<Rope>> {
+        let rotated = self.size_or("rope.dimension_count", head_size)?;
+        let fits = rotated.is_multiple_of(2) && rotated <= head_size;
+        let pairs = self.check("rope.dimension_count", rotated, fits, "even, and at most the head size")? / 2;
+        let positive_or =
+            |name, default| self.optional::<&Value>(name)?.map_or(Ok(default), |_| self.positive(name));
+        let base = f64::from(positive_or("rope.freq_base", 10_000.0)?);
+
+        // A factor with no type means linear scaling, and a factor of 0 means none.
+        let factor_key =
+            ["rope.scaling.factor", "rope.scale_linear"].into_iter().find(|name| !self.is_zero(name));
+        let stretch = match self.optional("rope.scaling.type")?.unwrap_or("linear") {
+            "none" => 1.0,
+            "linear" => factor_key.map_or(Ok(1.0), |name| self.positive(name))?,
+            other => return Err(self.unsupported(&format!("the RoPE scaling `{other}`"))),
+        };
+        if positive_or("rope.scaling.attn_factor", 1.0)? != 1.0 {
+            return Err(self.unsupported("`rope.scaling.attn_factor`"));
+        }
+
+        let divisors =
+            if self.has("rope_freqs") { self.vector("rope_freqs", pairs)? } else { vec![1.0; pairs].into() };
+        if !divisors.iter().all(|divisor| *divisor > 0.0) {
+            return Err(self.invalid("tensor `rope_freqs.weight` holds a value that is not positive".into()));
+        }
+        let frequency = |(pair, &divisor): (usize, &f32)| {
+            (base.powf(-(pair as f64) / pairs as f64) / f64::from(divisor * stretch)) as f32
+        };
+        let inverse_frequencies = divisors.iter().enumerate().map(frequency).collect();
+        Ok(Arc::new(Rope { head_size, pairing, inverse_frequencies }))
+    }
+
+    pub fn refuse_unless_zero(&self, name: &str) -> Result<()> {
+        if self.is_zero(name) {
+            Ok(())
+        } else {
+            Err(self.unsupported(&format!("the setting `{}`", self.key(name))))
+        }
+    }
+
+    fn is_zero(&self, name: &str) -> bool {
+        matches!(self.optional::<f64>(name), Ok(None | Some(0.0)))
+            || matches!(self.optional(name), Ok(Some(false)))
+    }
+
+    fn optional<T: FromValue<'a>>(&self, name: &str) -> Result<Option<T>> {
+        Ok(self.file.optional(&self.key(name))?)
+    }
+
+    fn key(&self, name: &str) -> String {
+        self.read.borrow_mut().insert(name.into());
+        format!("{}.{name}", self.architecture)
+    }
+
+    fn check<T: std::fmt::Display>(&self, name: &str, value: T, valid: bool, rule: &str) -> Result<T> {
+        if valid {
+            Ok(value)
+        } else {
+            Err(self.invalid(format!("`{}` is {value}, but must be {rule}", self.key(name))))
+        }
+    }
+}
+
+/// Tensors. Their names leave out `.weight`.
+impl Source<'_> {
+    pub fn has(&self, name: &str) -> bool {
+        self.file.optional_tensor(&format!("{name}.weight")).is_some()
+    }
+
+    /// The embedding's rows, which may be more than the tokenizer's tokens.
+    pub fn vocab_size(&self) -> Result<usize> {
+        Ok(self.file.tensor("token_embd.weight")?.rows())
+    }
+
+    pub fn vector(&self, name: &str, length: usize) -> Result<Arc<[f32]>> {
+        Ok(self.matrix(name, length, 1)?.to_f32().into())
+    }
+
+    pub fn matrix(&self, name: &str, cols: usize, rows: usize) -> Result<Tensor> {
+        let name = format!("{name}.weight");
+        let tensor = self.file.tensor(&name)?;
+        if (tensor.cols(), tensor.rows()) != (cols, rows) {
+            let (found, expected) = (tensor.shape(), &[cols, rows][..if rows == 1 { 1 } else { 2 }]);
+            let cause =
+                format!("tensor `{name}` has the shape {found:?}, but the metadata implies {expected:?}");
+            return Err(self.invalid(cause));
+        }
+        self.read.borrow_mut().insert(name);
+        Ok(tensor)
+    }
+
+    pub fn refuse_unread(&self) -> Result<()> {
+        let is_unread = |name: &&str| !self.read.borrow().contains(*name);
+        if let Some(name) = self.file.tensors().iter().map(Tensor::name).find(is_unread) {
+            return Err(self.unsupported(&format!("the tensor `{name}`")));
+        }
+        SIGNIFICANT_KEYS.iter().copied().filter(is_unread).try_for_each(|name| self.refuse_unless_zero(name))
+    }
+
+    fn invalid(&self, cause: String) -> Error {
+        self.file.invalid(cause).into()
+    }
+
+    fn unsupported(&self, what: &str) -> Error {
+        self.file.unsupported(format!("{what} is not supported in a `{}` model", self.architecture)).into()
+    }
+}

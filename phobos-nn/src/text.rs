@@ -1,0 +1,59 @@
+//! Turns the bytes of tokens into text that is safe to show. Where the tokens were cut never changes it.
+
+pub(crate) struct TextStream {
+    stops: Vec<String>,
+    /// The first bytes of a character that the next token may complete.
+    partial: Vec<u8>,
+    /// Text not yet taken.
+    text: String,
+    ended: bool,
+    stopped: bool,
+}
+
+impl TextStream {
+    pub fn new(stops: Vec<String>) -> TextStream {
+        TextStream { stops, partial: Vec::new(), text: String::new(), ended: false, stopped: false }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.partial.extend_from_slice(bytes);
+        let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_complete = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        self.decode(self.partial.len() - if may_complete { tail.len() } else { 0 });
+    }
+
+    /// Releases what was held back in case more came.
+    pub fn end(&mut self) {
+        self.decode(self.partial.len());
+        self.ended = true;
+    }
+
+    /// Whether a stop string has appeared. The text ends just before it.
+    pub fn stopped(&self) -> bool {
+        self.stopped
+    }
+
+    /// The text that can no longer turn out to be part of a stop string, if there is any.
+    pub fn take(&mut self) -> Option<String> {
+        let opens_a_stop =
+            |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.text[start..]));
+        let held = self.text.char_indices().map(|(start, _)| start).find(opens_a_stop);
+        let end = held.filter(|_| !self.ended && !self.stopped).unwrap_or(self.text.len());
+        (end > 0).then(|| self.text.drain(..end).collect())
+    }
+
+    fn decode(&mut self, count: usize) {
+        if self.stopped {
+            return;
+        }
+        self.text.push_str(&String::from_utf8_lossy(&self.partial[..count]));
+        self.partial.drain(..count);
+        // The stop that ends first wins, as it would if the text came a character at a time.
+        let matches =
+            self.stops.iter().filter_map(|stop| self.text.find(stop).map(|at| (at + stop.len(), at)));
+        if let Some((_, start)) = matches.min() {
+            self.text.truncate(start);
+            self.stopped = true;
+        }
+    }
+}
