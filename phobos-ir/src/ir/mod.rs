@@ -9,7 +9,10 @@ mod arena;
 mod builder;
 mod fold;
 mod ops;
+mod print;
+mod query;
 mod types;
+mod verify;
 
 use std::sync::Arc;
 
@@ -17,6 +20,7 @@ pub use arena::{Arena, Handle, Label, Local, Shared, Value};
 pub use builder::{Address, Builder};
 pub use ops::*;
 pub use types::{Scalar, Shape, Type};
+pub use verify::{Level, verify};
 
 use crate::{Contract, Sources, Span};
 

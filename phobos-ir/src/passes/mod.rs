@@ -1,15 +1,32 @@
-//! Takes a kernel from tile IR to final thread IR.
+//! Takes a kernel from tile IR to final thread IR. `docs/compiler.md` describes each pass.
 
-use crate::ir::Kernel;
-use crate::{Chip, Diagnostic};
+mod chip_check;
+mod contract;
+mod dead_code;
+mod shared_memory;
+
+use crate::ir::{Kernel, Level, verify};
+use crate::{Chip, Diagnostic, env};
+
+type Pass = fn(&mut Kernel) -> Result<(), Diagnostic>;
+
+const PASSES: &[(&str, Pass)] = &[
+    ("the front end", |kernel| verify(kernel, Level::Tile)),
+    ("the chip check", chip_check::run),
+    ("dead code removal", dead_code::run),
+    ("shared memory placement", shared_memory::run),
+    ("the contract", contract::run),
+];
 
 /// Runs every pass, in order.
-pub fn run(kernel: &mut Kernel, _chip: Chip) -> Result<(), Diagnostic> {
-    let mut end = 0;
-    for buffer in kernel.shared.values_mut() {
-        buffer.offset = u32::next_multiple_of(end, buffer.alignment);
-        end = buffer.offset + buffer.bytes;
+pub fn run(kernel: &mut Kernel, chip: Chip) -> Result<(), Diagnostic> {
+    kernel.contract.chip = chip;
+    let print = env::PRINT_PHASES.flag(false);
+    for (name, pass) in PASSES {
+        pass(kernel)?;
+        if print {
+            log::info!("after {name}:\n{kernel}");
+        }
     }
-    kernel.contract.shared_bytes = end;
-    Ok(())
+    verify(kernel, Level::Thread)
 }

@@ -1,0 +1,169 @@
+//! The IR as text, for people and for snapshots. Nothing reads it back.
+//!
+//! Constants appear where they are used, and the other values are numbered in order of appearance,
+//! so the text depends on what a kernel does and not on how it was built.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::{self, Display, Formatter};
+
+use super::*;
+use crate::{Dim, ParameterKind};
+
+impl Display for Kernel {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let contract = &self.contract;
+        let parameters = contract.parameters.iter().map(|parameter| match &parameter.kind {
+            ParameterKind::Scalar => format!("{}: {}", parameter.name, parameter.element),
+            ParameterKind::Tensor { dims, .. } => {
+                let dims = list(dims.iter().map(|dim| match *dim {
+                    Dim::Fixed(size) => size.to_string(),
+                    Dim::Extent(index) => contract.extents[index].name.clone(),
+                }));
+                format!("{}: tensor<{}>[{dims}]", parameter.name, parameter.element)
+            }
+        });
+        let (name, parameters) = (&contract.name, list(parameters));
+        writeln!(f, "kernel {name}({parameters}) on {}, {} threads {{", contract.chip, contract.threads)?;
+
+        let mut printer = Printer { kernel: self, numbers: HashMap::new() };
+        let mut used = BTreeSet::new();
+        walk(&self.body, &mut |inst| used.extend(inst.op.buffers()));
+        for buffer in used {
+            let SharedInfo { bytes, offset, .. } = self.shared[buffer];
+            writeln!(f, "  shared {}: {bytes} bytes at {offset}", printer.base(Base::Shared(buffer)))?;
+        }
+        printer.block(f, &self.body, 1)?;
+        writeln!(f, "}}")
+    }
+}
+
+struct Printer<'k> {
+    kernel: &'k Kernel,
+    numbers: HashMap<Value, usize>,
+}
+
+impl Printer<'_> {
+    fn block(&mut self, f: &mut Formatter<'_>, block: &[Inst], depth: usize) -> fmt::Result {
+        let indent = "  ".repeat(depth);
+        for inst in block.iter().filter(|inst| !matches!(inst.op, Op::Const(_))) {
+            f.write_str(&indent)?;
+            if let Some(&first) = inst.results.first() {
+                let results = list(inst.results.iter().map(|&result| self.value(result)));
+                write!(f, "{results}: {} = ", self.kernel.values[first].ty)?;
+            }
+            f.write_str(&self.op(&inst.op))?;
+            if !inst.args.is_empty() {
+                write!(f, " {}", list(inst.args.iter().map(|&arg| self.value(arg))))?;
+            }
+            for (index, inner) in inst.blocks.iter().enumerate() {
+                if index == 0 || !inner.is_empty() {
+                    f.write_str(if index == 0 { " {\n" } else { " else {\n" })?;
+                    self.block(f, inner, depth + 1)?;
+                    write!(f, "{indent}}}")?;
+                }
+            }
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+
+    fn value(&mut self, value: Value) -> String {
+        let ValueInfo { ty: Type { element, .. }, constant, .. } = self.kernel.values[value];
+        let next = self.numbers.len();
+        match (constant, element) {
+            (None, _) => format!("v{}", self.numbers.entry(value).or_insert(next)),
+            (Some(bits), Scalar::Bool) => (bits != 0).to_string(),
+            (Some(bits), Scalar::F16x2) => format!("{bits:#010x}"),
+            (Some(bits), Scalar::F64) => format!("{:?}", element.float(bits)),
+            (Some(bits), _) if element.is_float() => format!("{:?}", element.float(bits) as f32),
+            (Some(bits), _) => element.integer(bits).to_string(),
+        }
+    }
+
+    fn local(&self, local: Local) -> String {
+        format!("{}.{}", self.kernel.locals[local].name, local.index())
+    }
+
+    fn base(&self, base: Base) -> String {
+        match base {
+            Base::Tensor(index) => self.kernel.contract.parameters[index].name.clone(),
+            Base::Shared(buffer) => format!("@{}.{}", self.kernel.shared[buffer].name, buffer.index()),
+        }
+    }
+
+    /// An op's name in snake case, with its settings in angle brackets.
+    fn op(&self, op: &Op) -> String {
+        let places = op.places().map(|Place { base, displacement }| match displacement {
+            0 => self.base(base),
+            _ => format!("{}{displacement:+}", self.base(base)),
+        });
+        let mut settings: Vec<String> = places.collect();
+        let flag = |on: bool, name: &str| on.then(|| name.to_owned());
+        match op {
+            Op::Unary(inner) => return snake_case(inner),
+            Op::Binary(inner) => return snake_case(inner),
+            Op::Compare(inner) => return snake_case(inner),
+            Op::Parameter(index) => settings.push(self.kernel.contract.parameters[*index].name.clone()),
+            Op::Extent(index) => settings.push(self.kernel.contract.extents[*index].name.clone()),
+            Op::Context(what) => settings.push(snake_case(what)),
+            Op::Logic3(table) => settings.push(format!("{table:#04x}")),
+            Op::Dot4(signed) => settings.extend(signed.map(|is| if is { "i8" } else { "u8" }.to_owned())),
+            Op::Get(local) | Op::Set(local) => settings.push(self.local(*local)),
+            Op::Load(_, access) | Op::Store(_, access) if *access != Access::Plain => {
+                settings.push(snake_case(access))
+            }
+            Op::Atomic(_, kind, order) => settings.extend([snake_case(kind), snake_case(order)]),
+            Op::Shuffle(kind) => settings.push(snake_case(kind)),
+            Op::Barrier { id, threads } => settings.extend([id.to_string(), format!("{threads} threads")]),
+            Op::CopyAsync { bytes, .. } => settings.push(format!("{bytes} bytes")),
+            Op::CopyWait(pending) | Op::WgmmaWait { pending, .. } => settings.push(pending.to_string()),
+            Op::CopyBulk { evict_first, .. } => settings.extend(flag(*evict_first, "evict_first")),
+            Op::LoadMatrix { transposed, .. } | Op::Dot { transposed } => {
+                settings.extend(flag(*transposed, "transposed"))
+            }
+            Op::Mma(element) | Op::Wgmma { element, .. } => settings.push(element.to_string()),
+            Op::SetRegisters { count, increase } => {
+                settings.push(format!("{} to {count}", if *increase { "up" } else { "down" }))
+            }
+            Op::Scope(label) | Op::Loop(label) | Op::Break(label) | Op::Continue(label) => {
+                settings.push(format!("{label:?}"))
+            }
+            Op::For { label, unroll } => {
+                settings.push(format!("{label:?}"));
+                settings.extend(unroll.map(|times| format!("unroll {times}")));
+            }
+            Op::TileLoad(view) | Op::TileStore(view) => {
+                settings.extend(flag(view.masked[0], "masked rows"));
+                settings.extend(flag(view.masked[1], "masked columns"));
+            }
+            Op::Iota(axis) => settings.push(format!("axis {axis}")),
+            Op::Reduce(how, axis) => settings.extend([snake_case(how), format!("axis {axis}")]),
+            _ => {}
+        }
+        settings.extend(op.accumulators().iter().map(|&local| self.local(local)));
+        let name = op.name();
+        if settings.is_empty() { name } else { format!("{name}<{}>", settings.join(", ")) }
+    }
+}
+
+impl Op {
+    /// The name under which the op is printed.
+    pub fn name(&self) -> String {
+        snake_case(self).chars().take_while(|&c| c.is_alphanumeric() || c == '_').collect()
+    }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    items.collect::<Vec<_>>().join(", ")
+}
+
+fn snake_case(item: &impl fmt::Debug) -> String {
+    let mut text = String::new();
+    for letter in format!("{item:?}").chars() {
+        if letter.is_uppercase() && text.ends_with(char::is_alphanumeric) {
+            text.push('_');
+        }
+        text.push(letter.to_ascii_lowercase());
+    }
+    text
+}

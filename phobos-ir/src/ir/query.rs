@@ -1,0 +1,58 @@
+//! Questions that passes ask of any op.
+
+use super::{Base, Local, Op, Place, Shared};
+
+impl Op {
+    /// The places that the op names, in the order of their offsets among its args.
+    pub(crate) fn places(&self) -> impl Iterator<Item = Place> + use<> {
+        use Op::*;
+        let places = match *self {
+            Load(place, _) | Store(place, _) | Atomic(place, ..) | Prefetch(place) => {
+                [Some(place), None, None]
+            }
+            MbarrierInit(place) | MbarrierArrive(place) | MbarrierTryWait(place) => [Some(place), None, None],
+            LoadMatrix { from: place, .. } | Wgmma { b: place, .. } => [Some(place), None, None],
+            TileLoad(view) | TileStore(view) => [Some(view.place), None, None],
+            CopyAsync { to, from, .. } => [Some(to), Some(from), None],
+            CopyBulk { to, from, mbarrier, .. } => [Some(to), Some(from), Some(mbarrier)],
+            _ => [None; 3],
+        };
+        places.into_iter().flatten()
+    }
+
+    /// The shared buffers among the op's places.
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = Shared> + use<> {
+        self.places().filter_map(|place| match place.base {
+            Base::Shared(buffer) => Some(buffer),
+            Base::Tensor(_) => None,
+        })
+    }
+
+    /// The tensor or buffer whose data the op changes.
+    pub(crate) fn written(&self) -> Option<Base> {
+        use Op::*;
+        let writes =
+            matches!(self, Store(..) | Atomic(..) | TileStore(_) | CopyAsync { .. } | CopyBulk { .. });
+        self.places().next().filter(|_| writes).map(|place| place.base)
+    }
+
+    /// The locals that the op reads and writes in place.
+    pub(crate) fn accumulators(&self) -> &[Local] {
+        match self {
+            Op::Wgmma { accumulators, .. } | Op::WgmmaWait { accumulators, .. } => accumulators,
+            _ => &[],
+        }
+    }
+
+    /// Whether the op, given tiles, works on each element by itself.
+    pub(crate) fn is_elementwise(&self) -> bool {
+        use Op::*;
+        matches!(self, Unary(_) | Binary(_) | Fma | Compare(_) | Select | Convert | Bitcast)
+            || matches!(self, Pack | Unpack | Permute | Logic3(_) | Dot4(_))
+    }
+
+    /// Whether control never reaches what follows the op.
+    pub(crate) fn is_jump(&self) -> bool {
+        matches!(self, Op::Break(_) | Op::Continue(_) | Op::Return)
+    }
+}

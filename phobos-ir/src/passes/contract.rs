@@ -1,0 +1,17 @@
+//! Records in the contract what the finished kernel does.
+
+use crate::ir::{Base, Kernel, Op, walk};
+use crate::{Diagnostic, ParameterKind};
+
+pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
+    let contract = &mut kernel.contract;
+    walk(&kernel.body, &mut |inst| {
+        contract.dependent |= inst.op == Op::WaitForPrevious;
+        if let Some(Base::Tensor(index)) = inst.op.written()
+            && let ParameterKind::Tensor { written, .. } = &mut contract.parameters[index].kind
+        {
+            *written = true;
+        }
+    });
+    Ok(())
+}
