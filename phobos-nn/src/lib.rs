@@ -33,6 +33,12 @@ mod sampling;
 mod session;
 mod text;
 
+#[cfg(test)]
+mod scripted;
+#[cfg(test)]
+#[path = "../tests/all/tiny.rs"]
+mod tiny;
+
 pub use phobos_gguf::Format;
 
 pub use self::chat::{Message, Role};

@@ -1,9 +1,11 @@
 //! How a model is loaded.
 
 use std::fmt;
+use std::num::NonZero;
 use std::sync::Arc;
 
 use phobos_gguf::Tensor;
+use phobos_ir::env;
 
 use crate::backend::PAGE;
 use crate::error::require;
@@ -152,8 +154,12 @@ impl LoadOptions {
     }
 
     pub(crate) fn thread_count(&self) -> usize {
+        let from_environment =
+            || env::HOST_THREADS.parse::<NonZero<usize>>().map(|count| count.get().min(MAX_THREADS));
         // The second count honours the affinity mask and a container's quota.
-        self.threads.unwrap_or_else(|| num_cpus::get_physical().min(num_cpus::get()))
+        self.threads
+            .or_else(from_environment)
+            .unwrap_or_else(|| num_cpus::get_physical().min(num_cpus::get()))
     }
 }
 

@@ -121,6 +121,17 @@ mod tests {
     }
 
     #[test]
+    fn every_format_expands_as_its_scalar_decoder_does() {
+        for &format in Format::ALL {
+            let bytes = format.random_blocks(19, 1.0, 3);
+            let [mut fast, mut plain] = [(); 2].map(|()| vec![f32::NAN; 19 * format.block_weights()]);
+            Kernels::detect(false).decode(format, &bytes, &mut fast);
+            format.decode(&bytes, &mut plain);
+            assert_eq!(fast, plain, "{format}");
+        }
+    }
+
+    #[test]
     fn weighted_rows_add_to_the_sum() {
         for kernels in both() {
             let (rows, mut sum) = (integers(2 * 19, 5), vec![1.0; 19]);

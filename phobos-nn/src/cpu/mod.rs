@@ -10,6 +10,8 @@ mod kernels;
 mod ops;
 mod team;
 
+use phobos_ir::env;
+
 use self::attention::KvLayer;
 use self::kernels::Kernels;
 use self::team::Team;
@@ -29,6 +31,7 @@ pub(crate) struct Cpu {
     /// Which buffer holds each node's value.
     homes: Vec<usize>,
     buffers: Vec<Vec<f32>>,
+    trace: bool,
 }
 
 impl Cpu {
@@ -46,6 +49,7 @@ impl Cpu {
             kv_bytes,
             homes,
             buffers: vec![Vec::new(); buffer_count],
+            trace: env::TRACE.flag(false),
         })
     }
 
@@ -96,6 +100,10 @@ impl Backend for Cpu {
                 buffer.resize(rows * self.graph[node].width, 0.0);
                 self.compute(node, batch, &mut buffer)?;
                 self.buffers[home] = buffer;
+            }
+            if self.trace {
+                let rms = ops::mean_square(self.value(segment.output())).sqrt();
+                log::info!("{:?}: RMS {rms:.4e} over {rows} rows", segment.kind);
             }
         }
         let logits = self.value(self.graph.logits());

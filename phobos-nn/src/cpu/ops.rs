@@ -30,9 +30,12 @@ pub(super) fn embed(kernels: Kernels, table: &Tensor, row: Row, output: &mut [f3
     kernels.decode(table.format(), table.row(row.token as usize), output);
 }
 
+pub(super) fn mean_square(values: &[f32]) -> f64 {
+    values.iter().map(|&x| f64::from(x) * f64::from(x)).sum::<f64>() / values.len() as f64
+}
+
 pub(super) fn rms_norm(input: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]) {
-    let mean_square = input.iter().map(|&x| f64::from(x) * f64::from(x)).sum::<f64>() / input.len() as f64;
-    let scale = (mean_square + f64::from(epsilon)).sqrt().recip() as f32;
+    let scale = (mean_square(input) + f64::from(epsilon)).sqrt().recip() as f32;
     for ((output, x), gain) in output.iter_mut().zip(input).zip(gain) {
         *output = x * scale * gain;
     }

@@ -1,0 +1,162 @@
+//! Logits, on every target.
+
+use std::path::Path;
+
+use phobos_gguf::{ModelFile, Tensor};
+use phobos_nn::{Error, Format, Model};
+use safetensors::SafeTensors;
+
+use crate::tiny::{Tiny, save};
+use crate::{TOLERANCE, assert_close, cpu, data, some_tokens, targets, textbook};
+
+/// Scores `count` tokens in batches of each size, and compares with the textbook.
+fn check(tiny: &Tiny, path: &Path, count: usize, batches: &[usize], case: &str) {
+    let tokens = some_tokens(count, 1);
+    let expected = textbook::logits(tiny, path, &tokens);
+    let quantized =
+        tiny.format.is_quantized() || tiny.formats.iter().any(|(_, format)| format.is_quantized());
+    for target in targets() {
+        let model = target.load(path);
+        let tolerance = if quantized { target.quantized_tolerance } else { TOLERANCE };
+        for &batch in batches {
+            let logits = model.session().score(&tokens, batch).unwrap();
+            let case = format!("{case}, batches of {batch}, {:?}", target.options);
+            assert_close(&logits, &expected, tiny.vocab_size(), tolerance, &case);
+        }
+    }
+}
+
+#[test]
+fn the_reference_model_gives_the_logits_of_transformers() {
+    let bytes = std::fs::read(data("llama.ref.safetensors")).unwrap();
+    let reference = SafeTensors::deserialize(&bytes).unwrap();
+    let tokens: Vec<u32> = bytemuck::pod_collect_to_vec(reference.tensor("tokens").unwrap().data());
+    let expected: Vec<f32> = bytemuck::pod_collect_to_vec(reference.tensor("logits").unwrap().data());
+    for target in targets() {
+        let model = target.load(&data("llama.gguf"));
+        for batch in [tokens.len(), 7, 1] {
+            let logits = model.session().score(&tokens, batch).unwrap();
+            let case = format!("batches of {batch}, {:?}", target.options);
+            assert_close(&logits, &expected, model.info().vocab_size, TOLERANCE, &case);
+        }
+    }
+}
+
+#[test]
+fn every_format_works_in_every_matrix() {
+    for &format in Format::ALL {
+        let tiny = Tiny { format, layers: 1, ..Tiny::default() };
+        check(&tiny, &tiny.save(), 12, &[1, 12], format.name());
+    }
+}
+
+#[test]
+fn formats_mix_within_a_layer() {
+    let formats = vec![("blk.1.attn_v", Format::Q6_K), ("ffn_down", Format::Q6_K), ("ffn_up", Format::Q8_0)];
+    let tiny = Tiny { format: Format::Q4_K, formats, hidden: 512, ..Tiny::default() };
+    check(&tiny, &tiny.save(), 12, &[1, 12], "a mix");
+}
+
+#[test]
+fn unusual_shapes_work() {
+    let base = Tiny { layers: 1, format: Format::Q8_0, ..Tiny::default() };
+    for (case, tiny) in [
+        (
+            "odd multiples of 32, tied",
+            Tiny { width: 192, hidden: 160, heads: 3, kv_heads: 1, tied: true, ..base.clone() },
+        ),
+        (
+            "heads wider than the stream",
+            Tiny { width: 128, heads: 2, kv_heads: 2, head_size: 128, ..base.clone() },
+        ),
+        ("partial rotation", Tiny { rotated: Some(32), format: Format::F16, ..base }),
+    ] {
+        check(&tiny, &tiny.save(), 12, &[1, 12], case);
+    }
+}
+
+#[test]
+fn long_prompts_cross_pages_and_chunks() {
+    let tiny = Tiny { width: 64, hidden: 64, heads: 2, kv_heads: 1, ..Tiny::default() };
+    check(&tiny, &tiny.save(), 200, &[50, 200], "200 tokens");
+}
+
+#[test]
+fn activations_past_the_range_of_f16_stay_finite_and_right() {
+    for format in [Format::F16, Format::Q8_0, Format::Q4_K] {
+        for (channels, gain) in [(5..6, 1e5), (32..64, 3e3)] {
+            let tiny = Tiny { format, layers: 1, ..Tiny::default() };
+            let mut writer = tiny.writer();
+            let gains: Vec<f32> =
+                (0..tiny.width).map(|at| if channels.contains(&at) { gain } else { 1.0 }).collect();
+            for name in ["blk.0.ffn_norm.weight", "output_norm.weight"] {
+                writer.add(Tensor::from_f32(name, &[tiny.width], &gains).unwrap());
+            }
+            let (path, tokens) = (save(&writer), some_tokens(65, 1));
+            let expected = textbook::logits(&tiny, &path, &tokens);
+            for target in targets() {
+                let model = target.load(&path);
+                for rows in [1, 63, 64, 65] {
+                    let logits = model.session().score(&tokens[..rows], rows).unwrap();
+                    let case = format!("{format}, {gain}, {rows} rows, {:?}", target.options);
+                    // Measured over all rows at once: a row's logits are nearly one number times a fixed
+                    // vector, and that number may by chance be near 0.
+                    assert_close(
+                        &logits,
+                        &expected[..logits.len()],
+                        logits.len(),
+                        target.quantized_tolerance,
+                        &case,
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn keys_and_values_past_the_range_of_f16_stay_finite() {
+    let tiny = Tiny { layers: 1, ..Tiny::default() };
+    let gain = Tensor::from_f32("blk.0.attn_norm.weight", &[tiny.width], &vec![1e5; tiny.width]).unwrap();
+    let path = save(tiny.writer().add(gain));
+    for target in targets() {
+        let model = target.load(&path);
+        for batch in [1, 12] {
+            let logits = model.session().score(&some_tokens(12, 1), batch).unwrap();
+            assert!(logits.iter().all(|logit| logit.is_finite()), "{:?}", target.options);
+        }
+    }
+}
+
+#[test]
+fn a_nan_fails_its_request_and_leaves_no_trace() {
+    let tiny = Tiny { layers: 1, ..Tiny::default() };
+    let clean = tiny.save();
+    let mut table = ModelFile::open(&clean).unwrap().tensor("token_embd.weight").unwrap().to_f32();
+    table[7 * tiny.width] = f32::NAN;
+    let table = Tensor::from_f32("token_embd.weight", &[tiny.width, tiny.vocab_size()], &table).unwrap();
+    let damaged = save(tiny.writer().add(table));
+    let expected = textbook::logits(&tiny, &clean, &[1, 2]);
+    for target in targets() {
+        let mut session = target.load(&damaged).session();
+        assert!(matches!(session.feed(&[1, 2, 3, 7, 4]), Err(Error::InvalidLogits)), "{:?}", target.options);
+        for batch in [1, 2] {
+            session.clear();
+            let logits = session.score(&[1, 2], batch).unwrap();
+            assert_close(&logits, &expected, tiny.vocab_size(), TOLERANCE, &format!("{:?}", target.options));
+        }
+    }
+}
+
+#[test]
+fn on_the_cpu_neither_batches_nor_threads_change_a_bit() {
+    let path = Tiny { width: 44, hidden: 27, head_size: 12, ..Tiny::default() }.save();
+    let score = |threads, batch| {
+        Model::load_with(&path, &cpu().threads(threads))
+            .unwrap()
+            .session()
+            .score(&some_tokens(70, 1), batch)
+            .unwrap()
+    };
+    assert!(score(1, 1) == score(3, 70) && score(1, 1) == score(2, 5));
+}

@@ -1,0 +1,53 @@
+//! A real model, against the greedy walks that transformers took with it.
+
+use std::path::PathBuf;
+
+use phobos_nn::{GenerateOptions, Message, Role};
+use serde_json::{Value, from_value};
+
+use crate::{data, targets};
+
+/// Below this gap between the two best logits, an f16 KV cache may change which one wins.
+const NEAR_TIE: f64 = 0.02;
+
+#[test]
+fn smollm2_follows_the_reference_walks() {
+    let Some(folder) = std::env::var_os("PHOBOS_TEST_MODEL").map(PathBuf::from) else {
+        return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
+    };
+    let reference: Value =
+        serde_json::from_slice(&std::fs::read(data("smollm2-walks.json")).unwrap()).unwrap();
+    for target in targets().iter().filter(|target| target.fast) {
+        let model = target.load(&folder);
+        for walk in reference["walks"].as_array().unwrap() {
+            let messages: Vec<Message> = walk["messages"].as_array().unwrap().iter().map(message).collect();
+            let [prompt, ids] =
+                ["prompt_ids", "ids"].map(|key| from_value::<Vec<u32>>(walk[key].clone()).unwrap());
+            let gaps: Vec<f64> = from_value(walk["gaps"].clone()).unwrap();
+            assert_eq!(model.chat_tokens(&messages).unwrap(), prompt);
+            assert_eq!(model.detokenize(&prompt).unwrap(), walk["prompt"]);
+
+            let (mut session, mut unread, mut all_agree) = (model.session(), &prompt[..], true);
+            for (step, (expected, gap)) in ids.iter().zip(gaps).enumerate() {
+                let agrees = session.feed(unread).unwrap() == *expected;
+                assert!(agrees || gap <= NEAR_TIE, "step {step} of {messages:?}, {:?}", target.options);
+                all_agree &= agrees;
+                unread = std::slice::from_ref(expected);
+            }
+            if all_agree {
+                session.clear();
+                let options = GenerateOptions::new().temperature(0.0).max_tokens(ids.len());
+                assert_eq!(session.chat(&messages, &options).unwrap().text().unwrap(), walk["text"]);
+            }
+        }
+    }
+}
+
+fn message(message: &Value) -> Message {
+    let role = match message["role"].as_str().unwrap() {
+        "system" => Role::System,
+        "user" => Role::User,
+        _ => Role::Assistant,
+    };
+    Message::new(role, message["content"].as_str().unwrap())
+}
