@@ -176,6 +176,9 @@ pub enum Op {
     Dot {
         transposed: bool,
     },
+    /// Says, where the whole block passes, what memory the code that follows will use. Passes make
+    /// these to place buffers and barriers by, and none is left in thread IR.
+    Touch(Vec<Footprint>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -308,6 +311,27 @@ pub struct TileView {
     pub place: Place,
     /// Whether the tile may cross the matrix's edge, along each axis.
     pub masked: [bool; 2],
+}
+
+/// One use of a tensor or buffer, as a [`Op::Touch`] tells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Footprint {
+    pub base: Base,
+    pub usage: Usage,
+    /// Whether the compiler answers for ordering this use. The author orders those of lane code among
+    /// themselves, unless they are of a tile.
+    pub managed: bool,
+    /// Uses with the same pattern reach each element from the same thread, and from no other.
+    pub pattern: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Usage {
+    Read,
+    Write,
+    /// A write after which nothing that was there before matters.
+    Fill,
+    Atomic,
 }
 
 impl TileView {

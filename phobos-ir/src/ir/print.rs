@@ -136,6 +136,8 @@ impl Printer<'_> {
                 settings.extend(flag(view.masked[0], "masked rows"));
                 settings.extend(flag(view.masked[1], "masked columns"));
             }
+            Op::Touch(uses) => settings
+                .extend(uses.iter().map(|it| format!("{} {}", snake_case(&it.usage), self.base(it.base)))),
             Op::Iota(axis) => settings.push(format!("axis {axis}")),
             Op::Reduce(how, axis) => settings.extend([snake_case(how), format!("axis {axis}")]),
             _ => {}

@@ -218,6 +218,7 @@ impl Verifier<'_> {
                 accumulators() && (4..=128).contains(&count) && count.is_multiple_of(4)
             }
             (Op::WgmmaWait { .. }, [], []) => accumulators(),
+            (Op::Touch(_), [], []) => self.level == Level::Tile,
             (Op::If, [Bool], []) => true,
             (Op::For { .. }, [_, _, _], [index]) => index.is_integer() && all(args, *index),
             (Op::Fence | Op::FenceAsync | Op::SyncWarp | Op::CopyCommit | Op::CopyWait(_), [], []) => true,
