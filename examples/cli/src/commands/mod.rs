@@ -1,0 +1,37 @@
+mod bench;
+mod inspect;
+mod pull;
+mod run;
+mod score;
+mod tokenize;
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Run),
+    /// Measure tokens a second
+    Bench(bench::Bench),
+    /// Write the logits after each of the given tokens
+    Score(score::Score),
+    /// Print a text's token ids
+    Tokenize(tokenize::Tokenize),
+    /// Show a model's metadata, tensors and memory
+    Inspect(inspect::Inspect),
+    /// Download a model, and print its local path
+    Pull(pull::Pull),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Run(command) => command.run(),
+            Self::Bench(command) => command.run(),
+            Self::Score(command) => command.run(),
+            Self::Tokenize(command) => command.run(),
+            Self::Inspect(command) => command.run(),
+            Self::Pull(command) => command.run(),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use phobos_nn::{Device, Error};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+use crate::files;
+use crate::options::{self, Loading};
+
+#[derive(clap::Args)]
+pub struct Score {
+    /// A safetensors file with `tokens`, int32 [n]
+    #[arg(long, value_name = "IN")]
+    tokens: PathBuf,
+    /// The safetensors file to write `logits` to, float32 [n, vocab]
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// The most tokens in a pass; 1 takes the route that generating does [default: as many as fit]
+    #[arg(long, value_name = "N")]
+    batch: Option<std::num::NonZeroUsize>,
+    /// Run on the CPU with f32 activations and scalar decoders: the yardstick for other devices
+    #[arg(long)]
+    oracle: bool,
+    #[command(flatten)]
+    loading: Loading,
+}
+
+impl Score {
+    pub fn run(self) -> Result<()> {
+        let tokens = files::read_tensors(&self.tokens, read_tokens)?;
+        let mut options = self.loading.options()?.context(self.loading.sizing.ctx.unwrap_or(tokens.len()));
+        if self.oracle {
+            let device = self.loading.placement.device()?;
+            ensure!(
+                matches!(device, Device::Auto | Device::Cpu),
+                "--oracle runs on the CPU, not on {device}"
+            );
+            options = options.device(Device::Cpu).cpu_oracle(true);
+        }
+        let model = options::load(&self.loading.locate()?, options)?;
+        let logits = match model.session().score(&tokens, self.batch.map_or(tokens.len(), usize::from)) {
+            Err(error @ (Error::InvalidArgument(_) | Error::ContextExceeded { .. })) => {
+                return Err(error).context(self.tokens.display().to_string());
+            }
+            result => result?,
+        };
+        let shape = vec![tokens.len(), model.info().vocab_size];
+        let logits = TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(&logits))?;
+        files::write_tensors(&self.output, vec![("logits", logits)])
+    }
+}
+
+fn read_tokens(file: &SafeTensors<'_>) -> Result<Vec<u32>> {
+    let tensor = file.tensor("tokens").ok().context("there is no tensor named `tokens`")?;
+    let (dtype, shape) = (tensor.dtype(), tensor.shape());
+    ensure!(
+        dtype == Dtype::I32 && matches!(shape, [n] if *n > 0),
+        "`tokens` must be I32 [n], with n > 0, not {dtype} {shape:?}"
+    );
+    let ids = tensor.data().as_chunks().0.iter().map(|bytes| i32::from_le_bytes(*bytes));
+    ids.map(|id| u32::try_from(id).ok().with_context(|| format!("token {id} is negative"))).collect()
+}

@@ -1,0 +1,26 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use phobos_gguf::{ModelFile, Tokenizer};
+
+use crate::files;
+use crate::options::{MODEL_HELP, Store};
+use crate::terminal::print;
+
+#[derive(clap::Args)]
+pub struct Tokenize {
+    #[arg(short, long, help = MODEL_HELP)]
+    model: PathBuf,
+    /// The text [default: standard input]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    store: Store,
+}
+
+impl Tokenize {
+    pub fn run(self) -> Result<()> {
+        let tokenizer = Tokenizer::new(&ModelFile::open(self.store.locate(&self.model)?)?)?;
+        let ids = tokenizer.encode(files::read_text(self.file.as_deref())?);
+        print(serde_json::to_string(&ids)? + "\n")
+    }
+}

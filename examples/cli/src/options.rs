@@ -1,0 +1,152 @@
+//! Flags that several commands share.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use clap::{Args, ValueEnum};
+use phobos_ir::Chip;
+use phobos_nn::{Device, Format, LoadOptions, Model, Stage};
+
+use crate::hub;
+use crate::terminal::{Progress, Unit};
+
+pub const MODEL_HELP: &str = "A GGUF file, a safetensors folder, or a Hugging Face name: owner/name[:QUANT]";
+
+#[derive(Args)]
+pub struct Store {
+    /// Where downloaded models are kept [default: ~/.phobos/models]
+    #[arg(long, value_name = "DIR")]
+    model_dir: Option<PathBuf>,
+}
+
+impl Store {
+    /// The local path of a model. What exists on disk, or is named like a model's file, is never downloaded.
+    pub fn locate(&self, model: &Path) -> Result<PathBuf> {
+        let is_file_name = |extension: &std::ffi::OsStr| {
+            extension.eq_ignore_ascii_case("gguf") || extension.eq_ignore_ascii_case("safetensors")
+        };
+        let is_local = model.exists() || model.extension().is_some_and(is_file_name);
+        let Some(name) = model.to_str().filter(|_| !is_local).and_then(hub::Name::parse) else {
+            return Ok(model.into());
+        };
+        let models = (self.model_dir.clone())
+            .or_else(|| Some(std::env::home_dir()?.join(".phobos").join("models")))
+            .context("there is no home folder to download into: give --model-dir")?;
+        name.fetch(&models).with_context(|| format!("{name} is no local path, and downloading it failed"))
+    }
+}
+
+#[derive(Args)]
+pub struct Placement {
+    /// auto, cuda[:N], cpu or sim
+    #[arg(long, default_value = "auto")]
+    device: Device,
+    /// The chip that `--device sim` simulates [default: sm_90]
+    #[arg(long)]
+    chip: Option<Chip>,
+}
+
+impl Placement {
+    pub fn device(&self) -> Result<Device> {
+        let Some(chip) = self.chip else { return Ok(self.device.clone()) };
+        let is_simulated = matches!(self.device, Device::Simulator { .. });
+        ensure!(
+            is_simulated,
+            "--chip needs --device sim; to compile for an older chip on a card, set PHOBOS_CHIP"
+        );
+        Ok(Device::Simulator { chip: chip.name().into() })
+    }
+}
+
+/// The flags that decide how much memory a model takes.
+#[derive(Args)]
+pub struct Sizing {
+    /// The most tokens in a sequence [default: the model's trained context, up to 8192]
+    #[arg(long, value_name = "N")]
+    pub ctx: Option<usize>,
+    /// Quantise unquantised weights while loading: Q8_0
+    #[arg(long, value_name = "TYPE")]
+    quantize: Option<Format>,
+    /// How keys and values are cached
+    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
+    kv_type: KvType,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KvType {
+    F16,
+}
+
+impl Sizing {
+    pub fn options(&self) -> LoadOptions {
+        let KvType::F16 = self.kv_type;
+        LoadOptions::new().with(self.ctx, LoadOptions::context).with(self.quantize, LoadOptions::quantize)
+    }
+}
+
+/// The flags of a command that loads a model.
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct Loading {
+    #[arg(short, long, help = MODEL_HELP)]
+    model: PathBuf,
+    #[command(flatten)]
+    store: Store,
+    #[command(flatten)]
+    pub placement: Placement,
+    #[command(flatten)]
+    pub sizing: Sizing,
+    /// CPU threads [default: one per physical core]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<usize>,
+    /// The most to allocate on the card, apart from the driver's context, as in 6GiB or 7500MB
+    #[arg(long, value_name = "SIZE")]
+    vram: Option<ByteSize>,
+}
+
+impl Loading {
+    /// The model's local path, after any download.
+    pub fn locate(&self) -> Result<PathBuf> {
+        self.store.locate(&self.model)
+    }
+
+    pub fn options(&self) -> Result<LoadOptions> {
+        let options = self.sizing.options().device(self.placement.device()?);
+        let vram = self.vram.map(|size| size.as_u64());
+        Ok(options.with(self.threads, LoadOptions::threads).with(vram, LoadOptions::vram_limit))
+    }
+}
+
+/// Loads a model, and shows how far that has come.
+pub fn load(path: &Path, options: LoadOptions) -> Result<Model> {
+    let shown = Arc::new(Mutex::new(None::<(Stage, Progress)>));
+    let weak = Arc::downgrade(&shown);
+    let options = options.progress(move |step| {
+        let Some(shown) = weak.upgrade() else { return };
+        let Ok(mut shown) = shown.lock() else { return };
+        shown.take_if(|(stage, _)| *stage != step.stage);
+        let unit = if step.stage == Stage::CompilingKernels { Unit::Items } else { Unit::Bytes };
+        let (_, bar) = shown.get_or_insert_with(|| (step.stage, Progress::new(step.stage.to_string(), unit)));
+        bar.set(step.done, Some(step.total));
+    });
+    let model = Model::load_with(path, &options)?;
+    drop(shown);
+    if let Some(reason) = &model.device().fallback_reason {
+        note!("running on the CPU: {reason}");
+    }
+    Ok(model)
+}
+
+/// Applies a setter only if its flag was given, so that defaults live in the library alone.
+pub trait With: Sized {
+    fn with<T>(self, flag: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
+        match flag {
+            Some(value) => set(self, value),
+            None => self,
+        }
+    }
+}
+
+impl<Options> With for Options {}

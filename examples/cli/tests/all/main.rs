@@ -1,0 +1,101 @@
+mod downloads;
+mod models;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use tempfile::TempDir;
+
+/// A file of the tiny reference model, which `phobos-nn`'s tests own.
+fn reference(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../phobos-nn/tests/data").join(name)
+}
+
+/// The working folder and home of the commands under test, with the tiny model as `tiny.gguf`.
+struct Home(TempDir);
+
+impl Home {
+    fn new() -> Self {
+        let home = Self(tempfile::tempdir().unwrap());
+        home.write("tiny.gguf", std::fs::read(reference("llama.gguf")).unwrap());
+        home
+    }
+
+    fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// `phobos` with the words of `line` as arguments. Its hub is no URL, so it cannot reach a network.
+    fn phobos(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_phobos"));
+        for (name, _) in std::env::vars_os() {
+            let upper = name.to_string_lossy().to_ascii_uppercase();
+            if upper.starts_with("PHOBOS_") || upper.starts_with("HF_") || upper.ends_with("_PROXY") {
+                command.env_remove(name);
+            }
+        }
+        command.args(line.split_whitespace()).current_dir(self.0.path());
+        command.env("HOME", self.0.path()).env("HF_ENDPOINT", "no hub");
+        command
+    }
+
+    fn write_tensors(&self, name: &str, tensors: &[(&str, Dtype, &[usize], &[u8])]) {
+        let views = (tensors.iter()).map(|&(name, dtype, shape, bytes)| {
+            (name, TensorView::new(dtype, shape.to_vec(), bytes).unwrap())
+        });
+        self.write(name, safetensors::serialize(views, None).unwrap());
+    }
+}
+
+fn read_floats(path: &Path, name: &str) -> (Vec<usize>, Vec<f32>) {
+    let bytes = std::fs::read(path).unwrap();
+    let tensor = SafeTensors::deserialize(&bytes).unwrap().tensor(name).unwrap();
+    assert_eq!(tensor.dtype(), Dtype::F32);
+    (tensor.shape().to_vec(), bytemuck::pod_collect_to_vec(tensor.data()))
+}
+
+/// A folder name that is not ASCII, and where the system allows, one that is not UTF-8.
+fn odd_names() -> Vec<&'static OsStr> {
+    vec![
+        "模型 é".as_ref(),
+        #[cfg(target_os = "linux")]
+        std::os::unix::ffi::OsStrExt::from_bytes(b"caf\xE9"),
+    ]
+}
+
+trait Outcome {
+    /// Standard output and standard error of a command that must succeed.
+    fn streams(&mut self) -> (String, String);
+
+    fn succeeds(&mut self) -> String {
+        self.streams().0
+    }
+
+    /// Exits with 1 or 2, prints no result, and says all of `words`.
+    fn is_refused(&mut self, words: &[&str]);
+}
+
+impl Outcome for Command {
+    #[track_caller]
+    fn streams(&mut self) -> (String, String) {
+        let Output { status, stdout, stderr } = self.output().unwrap();
+        let stderr = String::from_utf8_lossy(&stderr).into_owned();
+        assert!(status.success(), "{self:?}: {stderr}");
+        (String::from_utf8(stdout).unwrap(), stderr)
+    }
+
+    #[track_caller]
+    fn is_refused(&mut self, words: &[&str]) {
+        let Output { status, stdout, stderr } = self.output().unwrap();
+        let stderr = String::from_utf8_lossy(&stderr);
+        assert!(matches!(status.code(), Some(1 | 2)) && stdout.is_empty(), "{self:?}: {status}: {stderr}");
+        assert!(words.iter().all(|word| stderr.contains(word)), "{stderr:?} lacks one of {words:?}");
+    }
+}

@@ -1,0 +1,146 @@
+#!/usr/bin/env python3
+"""Check a device's logits, as one batch and token by token. Exits with 1 if any check fails.
+
+  gate.py --device cuda oracle model.gguf
+  gate.py --device sim:sm_75 reference tiny.gguf tiny.ref.safetensors
+  gate.py --device cuda walks SmolLM2-135M-Instruct smollm2-walks.json
+
+It needs the `phobos` binary, numpy and safetensors, and no Rust.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+Logits = NDArray[np.float32]
+Tokens = NDArray[np.int32]
+Check = tuple[bool, str]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model, and the binary that runs it."""
+
+    phobos: Path
+    path: str
+    flags: Sequence[str]
+
+    def command(self, *arguments: str | Path) -> str:
+        done = subprocess.run([self.phobos.absolute(), *arguments], stdout=subprocess.PIPE, encoding="utf-8")
+        if done.returncode != 0:
+            sys.exit(f"gate: phobos {' '.join(map(str, arguments))} exited with {done.returncode}")
+        return done.stdout
+
+    def vocab_size(self) -> int:
+        found = re.search(
+            r"^ *token_embd\.weight .* x (\d+)", self.command("inspect", self.path), re.MULTILINE
+        )
+        if found is None:
+            sys.exit(f"gate: {self.path} has no token_embd.weight")
+        return int(found[1])
+
+    def score(self, tokens: Tokens, *flags: str) -> Logits:
+        with tempfile.TemporaryDirectory() as folder:
+            source, result = Path(folder, "tokens.safetensors"), Path(folder, "logits.safetensors")
+            save_file({"tokens": tokens}, source)
+            self.command("score", "-m", self.path, "--tokens", source, "-o", result, *self.flags, *flags)
+            return load_file(result)["logits"]
+
+
+def routes(model: Model, tokens: Tokens, args: argparse.Namespace) -> Iterator[tuple[str, Logits]]:
+    """The device's logits on each route under test."""
+    for batch in args.batch or [None, 1]:
+        name = "one batch" if batch is None else f"batch {batch}"
+        flags = [] if batch is None else ["--batch", str(batch)]
+        yield f"{args.device}, {name}", model.score(tokens, "--device", args.device, *flags)
+
+
+def compare(route: str, got: Logits, want: Logits, args: argparse.Namespace) -> Check:
+    """Relative L2 error of each position's logits. A NaN fails, since no comparison with it holds."""
+    if got.shape != want.shape:
+        return False, f"{route}: the logits are {got.shape}, not {want.shape}"
+    exact = want.astype(np.float64)
+    errors = np.linalg.norm(got - exact, axis=1) / np.linalg.norm(exact, axis=1)
+    median, worst = float(np.median(errors)), float(errors.max())
+    return median <= args.median and worst <= args.worst, (
+        f"{route}: relative L2 {median:.2e} at the median (bound {args.median:g}), "
+        f"{worst:.2e} at the worst, position {errors.argmax()} (bound {args.worst:g})"
+    )
+
+
+def against_oracle(model: Model, args: argparse.Namespace) -> Iterator[Check]:
+    tokens = np.random.default_rng(args.seed).integers(model.vocab_size(), size=args.tokens, dtype=np.int32)
+    want = model.score(tokens, "--oracle")
+    for route, got in routes(model, tokens, args):
+        yield compare(route, got, want, args)
+
+
+def against_reference(model: Model, args: argparse.Namespace) -> Iterator[Check]:
+    reference = load_file(args.file)
+    for route, got in routes(model, reference["tokens"], args):
+        yield compare(route, got, reference["logits"], args)
+
+
+def along_walks(model: Model, args: argparse.Namespace) -> Iterator[Check]:
+    """Feeds each walk's own tokens, so that one near-tie does not derail the steps after it."""
+    for index, walk in enumerate(json.loads(args.file.read_bytes())["walks"]):
+        prompt, want = walk["prompt_ids"], np.array(walk["ids"])
+        is_clear = np.array(walk["gaps"]) > args.gap
+        for route, logits in routes(model, np.array(prompt + walk["ids"][:-1], dtype=np.int32), args):
+            steps = logits[len(prompt) - 1 :]
+            same = (steps.argmax(axis=1) == want) & np.isfinite(steps).all(axis=1)
+            wrong = np.flatnonzero(is_clear & ~same)
+            detail = "".join(f"; step {step} differs at a gap of {walk['gaps'][step]}" for step in wrong[:5])
+            yield wrong.size == 0, f"{route}: walk {index}: {same.sum()} of {same.size} tokens agree{detail}"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--phobos", type=Path, default=Path("target/release/phobos"), help="the binary")
+    parser.add_argument("--device", default="cuda", help="the device under test (default: cuda)")
+    parser.add_argument("--batch", type=int, action="append", help="test this batch size instead; repeatable")
+    parser.add_argument("--quantize", help="quantise the model while loading it")
+    modes = parser.add_subparsers(required=True, metavar="MODE")
+
+    oracle = modes.add_parser("oracle", help="against the CPU's f32 mode, on seeded random tokens")
+    reference = modes.add_parser("reference", help="against stored logits")
+    walks = modes.add_parser("walks", help="along stored greedy walks")
+    for mode, check in [(oracle, against_oracle), (reference, against_reference), (walks, along_walks)]:
+        mode.add_argument("model")
+        mode.set_defaults(check=check)
+    for mode, median, worst in [(oracle, 5e-2, 1e-1), (reference, 5e-3, 5e-3)]:
+        mode.add_argument("--median", type=float, default=median, help="bound at the median (%(default)g)")
+        mode.add_argument("--worst", type=float, default=worst, help="bound at the worst (%(default)g)")
+    oracle.add_argument("--tokens", type=int, default=80, help="how many (%(default)d)")
+    oracle.add_argument("--seed", type=int, default=1)
+    reference.add_argument("file", type=Path, help="a safetensors file with `tokens` and `logits`")
+    walks.add_argument("file", type=Path, help="JSON: `walks`, each with `prompt_ids`, `ids` and `gaps`")
+    walks.add_argument("--gap", type=float, default=0.02, help="closer steps may differ (%(default)g)")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    model = Model(args.phobos, args.model, ["--quantize", args.quantize] if args.quantize else [])
+    results = []
+    for passed, line in args.check(model, args):
+        print("ok    " if passed else "FAILED", line, flush=True)
+        results.append(passed)
+    print(f"gate: {sum(results)} passed, {len(results) - sum(results)} failed")
+    sys.exit(0 if results and all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()

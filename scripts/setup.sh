@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# Installs what Phobos needs and is missing, on Debian or Ubuntu, and says so first.
+#
+#   scripts/setup.sh llvm     LLVM and MLIR 22 with a C++ compiler, to build (system packages)
+#   scripts/setup.sh ptxas    NVIDIA's assembler, for the tests (in target/tools)
+#   scripts/setup.sh python   the linters and the scripts' libraries (in target/tools)
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+readonly LLVM=22
+readonly TOOLS=target/tools
+
+say() { echo "setup: $*" >&2; }
+fail() { say "$*"; exit 1; }
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+is_installed() { [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+
+apt_install() {
+    local package missing=()
+    for package; do is_installed "$package" || missing+=("$package"); done
+    ((${#missing[@]})) || return 0
+    command -v apt-get >/dev/null || fail "this is not Debian or Ubuntu: install the equivalents of ${missing[*]}"
+    say "installing with apt-get, as root: ${missing[*]}"
+    as_root apt-get update -qq
+    if [[ ${missing[*]} == *-$LLVM-dev* ]] && ! apt-cache show "libmlir-$LLVM-dev" &>/dev/null; then
+        add_llvm_repository
+    fi
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+add_llvm_repository() {
+    local release key=/usr/share/keyrings/apt.llvm.org.asc list=/etc/apt/sources.list.d/llvm-$LLVM.list
+    release=$(. /etc/os-release && echo "${UBUNTU_CODENAME:-$VERSION_CODENAME}")
+    say "$release has no LLVM $LLVM of its own: adding the LLVM project's repository as $list"
+    apt_install ca-certificates curl
+    curl -fsS -o /dev/null "https://apt.llvm.org/$release/dists/llvm-toolchain-$release-$LLVM/Release" ||
+        fail "apt.llvm.org offers no LLVM $LLVM for $release: install it, and set MLIR_SYS_${LLVM}0_PREFIX"
+    curl -fsS https://apt.llvm.org/llvm-snapshot.gpg.key | as_root tee "$key" >/dev/null
+    echo "deb [signed-by=$key] https://apt.llvm.org/$release/ llvm-toolchain-$release-$LLVM main" |
+        as_root tee "$list" >/dev/null
+    as_root apt-get update -qq
+}
+
+# pip_install NAME ARGUMENT...: NAME's stamp records the arguments, so that a changed pin installs again.
+pip_install() {
+    local stamp=$TOOLS/$1.installed
+    shift
+    [[ $(cat "$stamp" 2>/dev/null) != "$*" ]] || return 0
+    if [[ ! -x $TOOLS/bin/pip ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+        python3 -m venv "$TOOLS"
+    fi
+    say "installing with pip, into $TOOLS: $*"
+    "$TOOLS/bin/pip" install --quiet --disable-pip-version-check "$@" >&2
+    echo "$*" >"$stamp"
+}
+
+for part; do
+    case $part in
+    llvm)
+        # Whoever sets the prefix has an LLVM of their own.
+        [[ -n ${MLIR_SYS_220_PREFIX:-} ]] ||
+            apt_install {libmlir,llvm,libclang,libpolly}-$LLVM-dev libzstd-dev zlib1g-dev g++ ca-certificates
+        ;;
+    ptxas)
+        pip_install ptxas --no-deps nvidia-cuda-nvcc==13.0.88
+        ln -sfr "$TOOLS"/lib/python3*/site-packages/nvidia/cu13/bin/ptxas "$TOOLS/bin/ptxas"
+        ;;
+    python)
+        pip_install python ruff==0.17.8 mypy==2.5.0 numpy safetensors==0.8.0 gguf==0.19.0 tokenizers==0.23.3
+        ;;
+    *) fail "unknown part '$part': use llvm, ptxas or python" ;;
+    esac
+done
