@@ -1,1 +1,17 @@
 //! Runs Phobos kernels on NVIDIA cards, with the driver loaded at run time.
+//!
+//! [`Cuda`] is the [`Device`](phobos_ir::device::Device). [`Arena`] and [`Staging`] manage memory on any
+//! device, the simulator included.
+
+mod arena;
+mod device;
+mod driver;
+mod function;
+mod handles;
+mod staging;
+
+pub use arena::Arena;
+pub use device::Cuda;
+pub use function::CudaFunction;
+pub use handles::{CudaEvent, CudaGraph, CudaMemory, CudaPinned, CudaStream};
+pub use staging::Staging;

@@ -1,0 +1,236 @@
+//! A card behind the [`Device`] seam.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::{self, CUresult};
+use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo, Launch, Region, Result};
+use phobos_ir::{Chip, env};
+
+use crate::driver::{self, Card, Context, failure};
+use crate::{CudaEvent, CudaFunction, CudaGraph, CudaMemory, CudaPinned, CudaStream, function};
+
+/// The first driver whose graphs keep the overlap of dependent launches.
+const DRIVER_WITH_GRAPH_OVERLAP: c_int = 12_030;
+/// The first driver that takes PTX past version 8.0.
+const DRIVER_WITH_PTX_87: c_int = 12_080;
+
+/// An NVIDIA card.
+///
+/// It works in the card's primary context, and leaves each thread's current context as it found it.
+#[derive(Clone, Debug)]
+pub struct Cuda {
+    context: Arc<Context>,
+    info: Arc<DeviceInfo>,
+    graphs_overlap: bool,
+}
+
+impl Cuda {
+    /// Opens a card, counting from 0. Every failure is a [`DeviceError::Unavailable`] that gives the cause.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::open(ordinal).map_err(|error| DeviceError::Unavailable(error.to_string()))
+    }
+
+    /// The number of cards that the driver finds.
+    pub fn count() -> Result<usize> {
+        Card::count()
+    }
+
+    fn open(ordinal: usize) -> Result<Self> {
+        let version = driver::load()?;
+        let card = Card::find(ordinal)?;
+        let name = card.name()?;
+        let major = card.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = card.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let chip = choose_chip(&name, major, minor, env::CHIP.parse())?;
+        if chip.ptx_target().1 > 80 {
+            driver::require_version(version, DRIVER_WITH_PTX_87)?;
+        }
+        let info = DeviceInfo::card(name, chip, card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?);
+        let graphs_overlap = version >= DRIVER_WITH_GRAPH_OVERLAP;
+        Ok(Self { context: Context::retain(card)?, info: Arc::new(info), graphs_overlap })
+    }
+
+    /// # Safety
+    /// An address in host memory must be valid for `bytes` until the stream has done the copy.
+    #[inline]
+    unsafe fn start_copy(&self, stream: &CudaStream, to: u64, from: u64, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the driver tells the direction from the addresses, and checks those that are its own.
+        self.context.call("copy memory", || unsafe { sys::cuMemcpyAsync(to, from, bytes, stream.0.raw()) })
+    }
+}
+
+fn choose_chip(card: &str, major: u32, minor: u32, asked: Option<Chip>) -> Result<Chip> {
+    let own = Chip::for_capability(major, minor).ok_or_else(|| {
+        DeviceError::Unavailable(format!(
+            "{card} is too old: its compute capability is {major}.{minor}, and 7.5 is needed"
+        ))
+    })?;
+    match asked {
+        Some(chip) if !chip.runs_on(major, minor) => {
+            log::warn!("ignoring {}={chip}: {card} cannot run its code", env::CHIP.name());
+            Ok(own)
+        }
+        _ => Ok(asked.unwrap_or(own)),
+    }
+}
+
+fn require_room(region: Region, bytes: usize) -> Result<()> {
+    if bytes > region.bytes() {
+        return Err(DeviceError::Failed(format!(
+            "cannot copy {bytes} bytes with a region of {}",
+            region.bytes()
+        )));
+    }
+    Ok(())
+}
+
+impl Device for Cuda {
+    type Memory = CudaMemory;
+    type Pinned = CudaPinned;
+    type Function = CudaFunction;
+    type Stream = CudaStream;
+    type Event = CudaEvent;
+    type Graph = CudaGraph;
+
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the driver writes two sizes.
+        let measure = || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) };
+        self.context.call("measure free memory", measure)?;
+        Ok(free)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<CudaMemory> {
+        CudaMemory::new(&self.context, bytes).map_err(|status| match self.free_bytes() {
+            // For an absurd size the driver reports a bad value instead.
+            Ok(free) if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY || bytes > free => {
+                DeviceError::OutOfMemory { requested: bytes, free }
+            }
+            _ => failure(&format!("allocate {bytes} bytes"), status),
+        })
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<CudaPinned> {
+        CudaPinned::new(&self.context, bytes)
+    }
+
+    fn load(&self, code: &Code) -> Result<CudaFunction> {
+        match code {
+            Code::Ptx { text, contract } => CudaFunction::load(&self.context, text, contract),
+            _ => Err(DeviceError::Failed(format!(
+                "cannot load kernel `{}`: a card takes only PTX",
+                code.contract().name
+            ))),
+        }
+    }
+
+    fn stream(&self) -> Result<CudaStream> {
+        CudaStream::new(&self.context)
+    }
+
+    fn copy(&self, stream: &CudaStream, to: Region, from: Region) -> Result<()> {
+        require_room(to, from.bytes())?;
+        require_room(from, to.bytes())?;
+        // SAFETY: the trait asks that memory outlive the work that uses it.
+        unsafe { self.start_copy(stream, to.address(), from.address(), to.bytes()) }
+    }
+
+    fn fill(&self, stream: &CudaStream, to: Region, byte: u8) -> Result<()> {
+        if to.bytes() == 0 {
+            return Ok(());
+        }
+        // SAFETY: the driver checks that the region is its own.
+        self.context.call("fill memory", || unsafe {
+            sys::cuMemsetD8Async(to.address(), byte, to.bytes(), stream.0.raw())
+        })
+    }
+
+    fn write(&self, stream: &CudaStream, to: Region, from: &[u8]) -> Result<()> {
+        require_room(to, from.len())?;
+        // SAFETY: `from` stays borrowed until the stream has finished.
+        unsafe { self.start_copy(stream, to.address(), from.as_ptr() as u64, from.len()) }?;
+        self.synchronize(stream)
+    }
+
+    fn read(&self, stream: &CudaStream, to: &mut [u8], from: Region) -> Result<()> {
+        require_room(from, to.len())?;
+        // SAFETY: `to` stays borrowed until the stream has finished.
+        unsafe { self.start_copy(stream, to.as_mut_ptr() as u64, from.address(), to.len()) }?;
+        self.synchronize(stream)
+    }
+
+    fn launch(&self, stream: &CudaStream, launch: &Launch<CudaFunction>) -> Result<()> {
+        function::launch(&self.context, stream, launch, true)
+    }
+
+    fn synchronize(&self, stream: &CudaStream) -> Result<()> {
+        // SAFETY: the stream is alive.
+        self.context.call("finish the card's work", || unsafe { sys::cuStreamSynchronize(stream.0.raw()) })
+    }
+
+    fn record(&self, launches: &[Launch<CudaFunction>]) -> Result<CudaGraph> {
+        let functions = launches.iter().map(|launch| launch.function().clone()).collect();
+        CudaGraph::capture(&self.context, functions, |stream| {
+            launches.iter().enumerate().try_for_each(|(index, launch)| {
+                function::launch(&self.context, stream, launch, self.graphs_overlap && index > 0)
+            })
+        })
+    }
+
+    fn replay(&self, stream: &CudaStream, graph: &CudaGraph) -> Result<()> {
+        // SAFETY: both are alive, and the graph keeps its kernels loaded.
+        self.context
+            .call("replay a graph", || unsafe { sys::cuGraphLaunch(graph.executable.raw(), stream.0.raw()) })
+    }
+
+    fn mark(&self, stream: &CudaStream) -> Result<CudaEvent> {
+        let event = CudaEvent::new(&self.context)?;
+        // SAFETY: both are alive.
+        let record = || unsafe { sys::cuEventRecord(event.0.raw(), stream.0.raw()) };
+        self.context.call("mark a stream", record)?;
+        Ok(event)
+    }
+
+    fn wait(&self, event: &CudaEvent) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.context.call("finish the card's work", || unsafe { sys::cuEventSynchronize(event.0.raw()) })
+    }
+
+    fn elapsed(&self, from: &CudaEvent, to: &CudaEvent) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: both are alive, and the driver writes one number.
+        self.context.call("time two marks", || unsafe {
+            sys::cuEventElapsedTime(&mut milliseconds, from.0.raw(), to.0.raw())
+        })?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_chip_is_taken_only_if_the_card_runs_it() {
+        assert_eq!(choose_chip("H100", 9, 0, None).unwrap(), Chip::SM_90);
+        assert_eq!(choose_chip("H100", 9, 0, Some(Chip::SM_75)).unwrap(), Chip::SM_75);
+        assert_eq!(choose_chip("H100", 9, 0, Some(Chip::SM_120)).unwrap(), Chip::SM_90);
+        assert_eq!(choose_chip("RTX 5090", 12, 0, Some(Chip::SM_90)).unwrap(), Chip::SM_120);
+    }
+
+    #[test]
+    fn an_old_card_is_refused_by_name() {
+        let message = choose_chip("Tesla V100", 7, 0, Some(Chip::SM_75)).unwrap_err().to_string();
+        assert!(message.contains("Tesla V100") && message.contains("7.0"), "{message}");
+    }
+}

@@ -1,0 +1,157 @@
+//! Loads PTX, and launches it.
+
+use std::ffi::{CString, c_int, c_void};
+use std::mem;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUfunction_attribute::{self, *};
+use cudarc::driver::sys::{self, CUfunction, CUjit_option, CUmodule, CUresult};
+use phobos_ir::Contract;
+use phobos_ir::device::{DeviceError, Function, Launch, Resources, Result};
+
+use crate::CudaStream;
+use crate::driver::{Context, Owned, failure, terminated};
+
+const JIT_LOG_BYTES: usize = 8192;
+
+/// A kernel on the card.
+#[derive(Clone, Debug)]
+pub struct CudaFunction(Arc<Loaded>);
+
+#[derive(Debug)]
+struct Loaded {
+    entry: CUfunction,
+    contract: Contract,
+    resources: Resources,
+    _module: Owned<CUmodule>,
+}
+
+// SAFETY: `entry` belongs to the module, and any thread may launch it.
+unsafe impl Send for Loaded {}
+// SAFETY: as above.
+unsafe impl Sync for Loaded {}
+
+impl Function for CudaFunction {
+    fn contract(&self) -> &Contract {
+        &self.0.contract
+    }
+
+    fn resources(&self) -> Resources {
+        self.0.resources
+    }
+}
+
+impl CudaFunction {
+    pub(crate) fn load(context: &Arc<Context>, ptx: &str, contract: &Contract) -> Result<Self> {
+        let action = &format!("load kernel `{}`", contract.name);
+        let malformed = || DeviceError::Failed(format!("cannot {action}: its code is not PTX with an entry"));
+        let name = entry_name(ptx).and_then(|name| CString::new(name).ok()).ok_or_else(malformed)?;
+        let module = assemble(context, &CString::new(ptx).map_err(|_| malformed())?, action)?;
+
+        let mut entry = null_mut();
+        // SAFETY: the module is loaded, and the name is terminated.
+        let find = || unsafe { sys::cuModuleGetFunction(&mut entry, module.raw(), name.as_ptr()) };
+        context.call(action, find)?;
+        let set = |attribute, value: u32| {
+            // SAFETY: the entry is valid while the module is loaded.
+            context.call(action, || unsafe { sys::cuFuncSetAttribute(entry, attribute, value as c_int) })
+        };
+        let get = |attribute: CUfunction_attribute| {
+            let mut value = 0;
+            // SAFETY: as above.
+            context.call(action, || unsafe { sys::cuFuncGetAttribute(&mut value, attribute, entry) })?;
+            Result::Ok(value as u32)
+        };
+        set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, contract.shared_bytes)?;
+        // Kernels that split an SM's memory differently cannot overlap on it.
+        set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+
+        let (mut blocks, threads, shared) = (0, contract.threads as c_int, contract.shared_bytes as usize);
+        // SAFETY: as above.
+        context.call(action, || unsafe {
+            sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, entry, threads, shared)
+        })?;
+        let mut resources = Resources::default();
+        resources.registers = get(CU_FUNC_ATTRIBUTE_NUM_REGS)?;
+        resources.local_bytes = get(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?;
+        resources.blocks_per_sm = blocks as u32;
+        Ok(Self(Arc::new(Loaded { entry, contract: contract.clone(), resources, _module: module })))
+    }
+}
+
+fn entry_name(ptx: &str) -> Option<&str> {
+    let mut code = ptx.lines().filter_map(|line| line.split("//").next());
+    let (_, rest) = code.find_map(|line| line.split_once(".entry"))?;
+    rest.split(|c: char| c == '(' || c.is_whitespace()).find(|word| !word.is_empty())
+}
+
+fn assemble(context: &Arc<Context>, ptx: &CString, action: &str) -> Result<Owned<CUmodule>> {
+    let mut log = vec![0; JIT_LOG_BYTES];
+    let mut options =
+        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr().cast(), without_provenance_mut(log.len())];
+    // SAFETY: the two calls are a pair. The text is terminated, and the log is as long as is stated.
+    let module = unsafe {
+        let load = |raw| {
+            sys::cuModuleLoadDataEx(raw, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+        };
+        Owned::new(context, load, sys::cuModuleUnload)
+    };
+    module.map_err(|status| {
+        DeviceError::Failed(
+            format!("{}\n{}", failure(action, status), terminated(&log)).trim_end().to_owned(),
+        )
+    })
+}
+
+/// With `overlap`, a kernel that waits for its predecessor itself may start before that has finished.
+pub(crate) fn launch(
+    context: &Context,
+    stream: &CudaStream,
+    launch: &Launch<CudaFunction>,
+    overlap: bool,
+) -> Result<()> {
+    let (Loaded { entry, contract, .. }, grid) = (&*launch.function().0, launch.grid());
+    if grid.contains(&0) {
+        return Ok(());
+    }
+    // SAFETY: the attribute is plain data, and zero is the id of one that the driver ignores.
+    let mut early: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+    early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
+    let config = sys::CUlaunchConfig {
+        gridDimX: grid[0],
+        gridDimY: grid[1],
+        gridDimZ: grid[2],
+        blockDimX: contract.threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: contract.shared_bytes,
+        hStream: stream.0.raw(),
+        attrs: &mut early,
+        numAttrs: (overlap && contract.dependent).into(),
+    };
+    // The driver reads as many bytes as each parameter has, which are the word's low ones.
+    let mut parameters: Vec<*mut c_void> =
+        launch.words().iter().map(|word| (&raw const *word).cast_mut().cast()).collect();
+    let parameters = if parameters.is_empty() { null_mut() } else { parameters.as_mut_ptr() };
+    // SAFETY: the launch has a word for each parameter of the contract, and the driver copies them at once.
+    match context.status(|| unsafe { sys::cuLaunchKernelEx(&config, *entry, parameters, null_mut()) }) {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        status => Err(failure(&format!("launch kernel `{}`", contract.name), status)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::entry_name;
+
+    #[test]
+    fn the_entry_is_found_outside_comments() {
+        let ptx = "// .entry other(\n\t// .globl\tph_k\n.visible .entry ph_k(\n\t.param .u32 ph_k_param_0\n)";
+        assert_eq!(entry_name(ptx), Some("ph_k"));
+        assert_eq!(entry_name(".visible .entry bare()\n"), Some("bare"));
+        assert_eq!(entry_name(".version 8.0"), None);
+    }
+}
