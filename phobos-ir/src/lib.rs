@@ -6,18 +6,24 @@
 mod chip;
 mod contract;
 pub mod device;
+mod elaborate;
 #[doc(hidden)]
 pub mod env;
 #[doc(hidden)]
 pub mod ir;
 #[doc(hidden)]
 pub mod passes;
+mod program;
 pub mod sim;
 mod source;
+mod syntax;
 
 pub use chip::{Chip, Feature, UnknownChip};
 pub use contract::{Argument, Contract, ContractError, Dim, Extent, GridSize, Parameter, ParameterKind};
 pub use ir::Scalar;
+#[doc(hidden)]
+pub use program::Program;
+pub use program::Request;
 pub use source::CompileError;
 #[doc(hidden)]
 pub use source::{Diagnostic, Sources, Span};

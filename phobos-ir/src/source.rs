@@ -58,6 +58,10 @@ impl Sources {
         self.files.iter().map(|(name, text)| (name.as_str(), text.as_str()))
     }
 
+    pub(crate) fn text(&self, span: Span) -> &str {
+        &self.files[span.file as usize].1[span.start as usize..span.end as usize]
+    }
+
     /// The file name, line and column at which `span` starts, counting from 1.
     pub fn locate(&self, span: Span) -> (&str, usize, usize) {
         let Some((name, text)) = self.files.get(span.file as usize) else { return ("?", 1, 1) };

@@ -94,6 +94,11 @@ impl<'k> Builder<'k> {
         self.current.insts.push(inst);
     }
 
+    /// Takes back the open block's last instruction if it passes `test`. It must have no results.
+    pub fn pop_if(&mut self, test: impl FnOnce(&Inst) -> bool) -> bool {
+        self.current.insts.pop_if(|last| test(last)).is_some()
+    }
+
     /// Starts a nested block, which takes all instructions until [`Builder::close`].
     pub fn open(&mut self) {
         self.outer.push(std::mem::take(&mut self.current));

@@ -1,0 +1,289 @@
+//! Views of global and shared memory: subscripts, loads and stores.
+
+use std::rc::Rc;
+
+use super::value::{Scope, Ty, Val};
+use super::{Elaborator, MAX_VECTOR, Result};
+use crate::ir::{Access, Address, Base, Binary, Local, Scalar, Type, Value};
+use crate::syntax::ast::{Expr, Subscript};
+
+const MAX_AXES: usize = 8;
+
+/// A window on a tensor. With no axes left it is one element.
+#[derive(Clone)]
+pub(super) struct View {
+    pub element: Scalar,
+    /// The element whose index is 0 on each remaining axis of the tensor, not of the window.
+    pub origin: Address,
+    pub axes: Vec<Axis>,
+    /// The tile variable that this is a part of.
+    pub of_tile: Option<Local>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Axis {
+    /// In bytes.
+    pub stride: Value,
+    pub start: Value,
+    pub length: Value,
+    /// The tensor's own length.
+    pub limit: Value,
+}
+
+impl From<View> for Val<'_> {
+    fn from(view: View) -> Self {
+        Val::View(Rc::new(view))
+    }
+}
+
+/// How `load` and `store` reach memory. They promise that a run is aligned to its size, up to 16 bytes.
+pub(super) type Explicit = Option<Access>;
+
+impl<'p> Elaborator<'p, '_> {
+    /// A whole row-major tensor at `origin`.
+    pub(super) fn dense_view(&mut self, origin: Address, element: Scalar, sizes: &[Val<'p>]) -> Result<View> {
+        if sizes.len() > MAX_AXES {
+            return self.fail(format!("a tensor has at most {MAX_AXES} dimensions"));
+        }
+        let offsets = origin.place.base.offset_type();
+        let mut stride = self.ir.int(offsets, element.bytes().into());
+        let mut axes = Vec::new();
+        for size in sizes.iter().rev() {
+            let limit = self.coerce_run(size, Scalar::I32)?;
+            axes.insert(0, Axis { stride, start: self.ir.int(Scalar::I32, 0), length: limit, limit });
+            let count = self.ir.convert(limit, offsets);
+            stride = self.ir.binary(Binary::Mul, stride, count);
+        }
+        Ok(View { element, origin, axes, of_tile: None })
+    }
+
+    /// Lane code reaches a tile through shared memory, so indexing one gives it a home there.
+    pub(super) fn view_of_tile(&mut self, local: Local, subscripts: usize) -> Result<View> {
+        let info = self.ir.kernel.locals[local].clone();
+        let [rows, columns] = info.ty.shape.unwrap_or([1, 1]);
+        let home = info
+            .home
+            .unwrap_or_else(|| self.ir.shared(&info.name, rows * columns * info.ty.element.bytes(), 16));
+        self.ir.kernel.locals[local].home = Some(home);
+        let sizes = [rows, columns].map(|size| Val::Int(size.into()));
+        let origin = self.ir.address(Base::Shared(home));
+        let view =
+            self.dense_view(origin, info.ty.element, &sizes[usize::from(rows == 1 && subscripts == 1)..])?;
+        Ok(View { of_tile: Some(local), ..view })
+    }
+
+    pub(super) fn view_type_name(&self, view: &View) -> String {
+        let length =
+            |axis: &Axis| self.ir.known(axis.length).map_or("_".to_owned(), |length| length.to_string());
+        format!("tensor<{}>[{}]", view.element, view.axes.iter().map(length).collect::<Vec<_>>().join(", "))
+    }
+
+    pub(super) fn index_value(&mut self, index: &Val<'p>) -> Result<Value> {
+        match self.type_of(index) {
+            Ty::Run(Type { element, shape: None }) if element.is_integer() => self.materialize(index),
+            _ => self.mismatch("an integer", index),
+        }
+    }
+
+    /// A position along an axis. No axis is longer than an `i32` can count.
+    fn eval_index(&mut self, expr: &'p Expr, scope: &Scope<'p>) -> Result<Value> {
+        let index = self.eval(expr, scope)?;
+        self.at(expr.span, |this| match index {
+            Val::Int(_) => this.coerce_run(&index, Scalar::I32),
+            _ => this.index_value(&index).map(|index| this.ir.convert(index, Scalar::I32)),
+        })
+    }
+
+    pub(super) fn subscript_view(
+        &mut self,
+        view: &View,
+        subscripts: &'p [Subscript],
+        scope: &Scope<'p>,
+    ) -> Result<Val<'p>> {
+        if subscripts.len() > view.axes.len() {
+            return self.fail(format!(
+                "`{}` cannot take {} subscripts",
+                self.view_type_name(view),
+                subscripts.len()
+            ));
+        }
+        let mut narrowed = View { axes: Vec::new(), ..view.clone() };
+        for (subscript, &axis) in subscripts.iter().zip(&view.axes) {
+            let (first, length) = match subscript {
+                Subscript::Index(expr) => {
+                    let index = self.eval_index(expr, scope)?;
+                    if let (Some(at), Some(length)) = (self.ir.known(index), self.ir.known(axis.length))
+                        && !(0..length).contains(&at)
+                    {
+                        return self.at(expr.span, |this| {
+                            this.fail(format!("index {at} is outside an axis of {length}"))
+                        });
+                    }
+                    let start = self.ir.advance(narrowed.origin, axis.start, axis.stride);
+                    narrowed.origin = self.ir.advance(start, index, axis.stride);
+                    continue;
+                }
+                Subscript::Run(first, length) => {
+                    (self.eval_index(first, scope)?, self.eval_index(length, scope)?)
+                }
+                Subscript::Between(first, end) => {
+                    let zero = self.ir.int(Scalar::I32, 0);
+                    let first = first.as_ref().map_or(Ok(zero), |first| self.eval_index(first, scope))?;
+                    let end = end.as_ref().map_or(Ok(axis.length), |end| self.eval_index(end, scope))?;
+                    (first, self.distance(first, end))
+                }
+            };
+            narrowed.axes.push(Axis {
+                start: self.ir.binary(Binary::Add, axis.start, first),
+                length,
+                ..axis
+            });
+        }
+        narrowed.axes.extend(&view.axes[subscripts.len()..]);
+        Ok(narrowed.into())
+    }
+
+    /// `end - first`, which is a constant in `A[i : i + 8]` and in `A[i * 8 : (i + 1) * 8]`.
+    fn distance(&mut self, first: Value, end: Value) -> Value {
+        match self.ir.origin(end).map(|(op, args)| (op.clone(), args.to_vec())) {
+            Some((crate::ir::Op::Binary(Binary::Add), args)) if args.contains(&first) => {
+                args[usize::from(args[0] == first)]
+            }
+            Some((ref op @ crate::ir::Op::Binary(Binary::Mul), args)) => match self.ir.origin(first) {
+                Some((same, &[index, size])) if same == op && size == args[1] => {
+                    let steps = self.distance(index, args[0]);
+                    self.ir.binary(Binary::Mul, steps, size)
+                }
+                _ => self.ir.binary(Binary::Sub, end, first),
+            },
+            _ => self.ir.binary(Binary::Sub, end, first),
+        }
+    }
+
+    /// The address of a view's first element.
+    pub(super) fn start_of(&mut self, place: &Val<'p>) -> Result<Address> {
+        let Val::View(view) = place else { return self.mismatch("a place in a tensor", place) };
+        Ok(view
+            .axes
+            .iter()
+            .fold(view.origin, |address, axis| self.ir.advance(address, axis.start, axis.stride)))
+    }
+
+    /// Whether a view is one thread's run of elements, and not a tile that the block shares.
+    pub(super) fn is_run(&mut self, view: &View) -> bool {
+        let in_shared = matches!(view.origin.place.base, Base::Shared(_));
+        let alone = view.axes.len() == 1 && (in_shared || self.variables.divergence > 0);
+        alone
+            || self.is_per_thread(view.origin.offset)
+            || view.axes.iter().any(|axis| self.is_per_thread(axis.start))
+    }
+
+    pub(super) fn known_lengths(&self, view: &View) -> Result<Vec<usize>> {
+        let known = |axis: &Axis| self.ir.known(axis.length).and_then(|length| usize::try_from(length).ok());
+        match view.axes.iter().map(known).collect::<Option<Vec<usize>>>() {
+            Some(lengths) if !lengths.contains(&0) => Ok(lengths),
+            _ => self.fail(
+                "a slice that is read or written needs a positive length that is known at compile time",
+            ),
+        }
+    }
+
+    /// The type of a view's elements in one thread's registers.
+    fn run_type(&self, view: &View) -> Result<Ty<'p>> {
+        let scalar = Ty::Run(view.element.into());
+        let ty = self
+            .known_lengths(view)?
+            .iter()
+            .rev()
+            .fold(scalar, |item, &length| Ty::Vec(Rc::new(item), length));
+        if ty.flattened().1 > MAX_VECTOR {
+            return self.fail(format!("one thread cannot hold more than {MAX_VECTOR} elements"));
+        }
+        Ok(ty)
+    }
+
+    /// The stretches of neighbouring elements that make up a view: each one's address, length and alignment.
+    fn stretches(&mut self, view: &View, explicit: Explicit) -> Result<Vec<(Address, usize, u32)>> {
+        let lengths = self.known_lengths(view)?;
+        let size = view.element.bytes();
+        let (mut outer, mut count) = (view.axes.len(), 1);
+        while outer > 0
+            && self.ir.known(view.axes[outer - 1].stride) == Some(i128::from(size) * count as i128)
+        {
+            outer -= 1;
+            count *= lengths[outer];
+        }
+        let mut starts = vec![self.start_of(&view.clone().into())?];
+        for (axis, &length) in view.axes[..outer].iter().zip(&lengths) {
+            let indices: Vec<Value> = (0..length).map(|at| self.ir.int(Scalar::I32, at as i64)).collect();
+            starts = starts
+                .iter()
+                .flat_map(|&start| indices.iter().map(move |&at| (start, at)))
+                .map(|(start, at)| self.ir.advance(start, at, axis.stride))
+                .collect();
+        }
+        let promised = explicit.map_or(1, |_| 1 << (count as u32 * size).trailing_zeros().min(4));
+        Ok(starts.into_iter().map(|start| (start, count, self.ir.alignment(start).max(promised))).collect())
+    }
+
+    fn access(&self, view: &View, explicit: Explicit) -> Result<Access> {
+        match (explicit, view.origin.place.base) {
+            (None | Some(Access::Plain), _) => Ok(Access::Plain),
+            (Some(access), Base::Tensor(_)) => Ok(access),
+            (Some(_), Base::Shared(_)) => self.fail("shared memory takes no cache or ordering option"),
+        }
+    }
+
+    /// Loads a view into the thread's own registers.
+    pub(super) fn load_run(&mut self, view: &View, explicit: Explicit) -> Result<Val<'p>> {
+        let (ty, access) = (self.run_type(view)?, self.access(view, explicit)?);
+        self.spend(ty.flattened().1)?;
+        let mut scalars = Vec::new();
+        for (start, count, alignment) in self.stretches(view, explicit)? {
+            let per_thread = self.is_per_thread(start.offset);
+            let loaded = self.ir.load(start, view.element, count, alignment, access);
+            if per_thread {
+                self.mark_per_thread(&loaded);
+            }
+            scalars.extend(loaded);
+        }
+        Ok(super::types::arranged(&scalars, &ty))
+    }
+
+    /// `view = value`. Storing is the one place where a float narrows without a cast.
+    pub(super) fn store(&mut self, view: &View, value: &Val<'p>) -> Result<()> {
+        if let Some(local) = view.of_tile {
+            self.variables.forget(local);
+        }
+        let per_thread = view.axes.is_empty() || self.is_run(view) || self.is_threads_own(value);
+        if self.is_tile(value) || !per_thread {
+            self.store_tile(view, value)
+        } else {
+            self.store_run(view, value, None)
+        }
+    }
+
+    pub(super) fn store_run(&mut self, view: &View, value: &Val<'p>, explicit: Explicit) -> Result<()> {
+        let (ty, access) = (self.run_type(view)?, self.access(view, explicit)?);
+        let value = if let Val::View(source) = value { self.load_run(source, None)? } else { value.clone() };
+        let value = self.narrowed(&value, view.element)?;
+        let value = self.coerce(&value, &ty)?;
+        let scalars = self.scalars(&value)?;
+        let stretches = self.stretches(view, explicit)?;
+        for (&(start, _, alignment), part) in
+            stretches.iter().zip(scalars.chunks(scalars.len() / stretches.len()))
+        {
+            self.ir.store(start, part, alignment, access);
+        }
+        Ok(())
+    }
+
+    pub(super) fn narrowed(&mut self, value: &Val<'p>, to: Scalar) -> Result<Val<'p>> {
+        self.elementwise(std::slice::from_ref(value), &mut |this, args| match args[0] {
+            Val::Run(float) if to.is_float() && this.ir.ty(float).element.is_float() => {
+                Ok(Val::Run(this.ir.convert(float, to)))
+            }
+            _ => Ok(args[0].clone()),
+        })
+    }
+}

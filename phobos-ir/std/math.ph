@@ -1,0 +1,14 @@
+// Activations and rotations, on scalars, vectors and tiles alike.
+
+fn sigmoid<T>(x: T) -> T { return reciprocal(1.0 + exp(-x)) }
+fn silu<T>(x: T) -> T { return x * sigmoid(x) }
+
+// A NaN stays one, which `min` and `max` would not let it.
+fn clamp<T>(x: T, least: any, most: any) -> T { return where(x < least, least, where(x > most, most, x)) }
+
+// Turns a point about the origin. The angle is most exact between -PI and PI.
+fn rotate(point: vec<f32, 2>, angle: f32) -> vec<f32, 2> {
+  let cosine = cos(angle)
+  let sine = sin(angle)
+  return [point[0] * cosine - point[1] * sine, point[0] * sine + point[1] * cosine]
+}

@@ -1,0 +1,62 @@
+// What every file can use without an import.
+
+const LOG2_E = 1.4426950408889634
+const PI = 3.141592653589793
+
+fn exp(x: any) -> any { return exp2(x * LOG2_E) }
+fn log(x: any) -> any { return log2(x) * (1.0 / LOG2_E) }
+
+// For a count that is not negative. Literals give a literal.
+fn ceil_div(count: any, size: any) -> any { return (count + (size - 1)) / size }
+
+// Keeps the diagonal and what lies below it.
+fn tril<T, ROWS, COLUMNS>(x: tile<T>[ROWS, COLUMNS]) -> tile<T>[ROWS, COLUMNS] {
+  return where(iota(ROWS, COLUMNS, 1) <= iota(ROWS, COLUMNS, 0), x, 0)
+}
+
+fn add<T>(a: T, b: T) -> T { return a + b }
+
+// Combines the values of the lanes whose numbers differ only in the bits of `mask`. Each gets the result.
+fn combine_lanes<T>(value: T, combine: fn, mask: int) -> T {
+  var total = value
+  for<unroll> bit in range(0, 5) {
+    if mask & (1 << bit) != 0 { total = combine(total, shuffle_xor(total, 1 << bit)) }
+  }
+  return total
+}
+
+// Combines one scalar from each thread of the block. Each gets the result.
+fn combine_threads<T>(value: T, combine: fn) -> T {
+  shared by_warp: tensor<T>[ctx.warps]
+  let mine = combine_lanes(value, combine, 31)
+  if ctx.lane == 0 { by_warp[ctx.warp] = mine }
+  barrier()
+  var total = by_warp[0]
+  for<unroll> warp in range(1, ctx.warps) { total = combine(total, by_warp[warp]) }
+  // A loop may come back here and write again.
+  barrier()
+  return total
+}
+
+// `sum<over ctx.lane>(x)` calls `sum_over_lanes(x)`, and so on.
+fn sum_over_lanes<T>(x: T) -> T { return combine_lanes(x, add, 31) }
+fn max_over_lanes<T>(x: T) -> T { return combine_lanes(x, max, 31) }
+fn min_over_lanes<T>(x: T) -> T { return combine_lanes(x, min, 31) }
+fn any_over_lanes(x: bool) -> bool { return ballot(x) != 0 }
+fn all_over_lanes(x: bool) -> bool { return ballot(!x) == 0 }
+
+// The first lane that holds the largest value.
+fn argmax_over_lanes<T>(x: T) -> i32 {
+  return min_over_lanes(where(x == max_over_lanes(x), ctx.lane, ctx.lanes - 1))
+}
+
+fn sum_over_threads<T>(x: T) -> T { return combine_threads(x, add) }
+fn max_over_threads<T>(x: T) -> T { return combine_threads(x, max) }
+fn min_over_threads<T>(x: T) -> T { return combine_threads(x, min) }
+fn any_over_threads(x: bool) -> bool { return max_over_threads(i32(x)) == 1 }
+fn all_over_threads(x: bool) -> bool { return min_over_threads(i32(x)) == 1 }
+
+// The first thread that holds the largest value.
+fn argmax_over_threads<T>(x: T) -> i32 {
+  return min_over_threads(where(x == max_over_threads(x), ctx.thread, ctx.threads - 1))
+}
