@@ -25,6 +25,8 @@ impl Template {
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // Templates ask this of `tools`, and in Python `None` is not iterable.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
         environment.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now())
@@ -179,6 +181,11 @@ mod tests {
     fn whitespace_and_generation_blocks_follow_transformers() {
         let source = "  {% if true %}\r\na\r\n  {%- generation %}\n{{ ' b '.strip() }}{% endgeneration %}{% endif %}\n";
         assert_eq!(render(source).unwrap(), "ab");
+    }
+
+    #[test]
+    fn none_is_not_iterable() {
+        assert_eq!(render("{{ none is iterable }} {{ [] is iterable }}").unwrap(), "False True");
     }
 
     #[test]

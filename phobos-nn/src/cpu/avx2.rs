@@ -62,12 +62,15 @@ fn dot_rows<const ROWS: usize>(inputs: &[f32], weights: &[f32], length: usize, p
         for at in (0..whole).step_by(8) {
             // SAFETY: every row holds `length` values, and `at + 8 <= whole <= length`.
             let load = |row: &[f32]| unsafe { _mm256_loadu_ps(row.as_ptr().add(at)) };
-            for (sums, x) in sums.iter_mut().zip(&x) {
-                let x = load(x);
-                sums[0] = _mm256_fmadd_ps(x, load(w[0]), sums[0]);
-                sums[1] = _mm256_fmadd_ps(x, load(w[1]), sums[1]);
-                sums[2] = _mm256_fmadd_ps(x, load(w[2]), sums[2]);
-                sums[3] = _mm256_fmadd_ps(x, load(w[3]), sums[3]);
+            let mut xs = [_mm256_setzero_ps(); ROWS];
+            for row in 0..ROWS {
+                xs[row] = load(x[row]);
+            }
+            for column in 0..WEIGHT_ROWS {
+                let w = load(w[column]);
+                for row in 0..ROWS {
+                    sums[row][column] = _mm256_fmadd_ps(xs[row], w, sums[row][column]);
+                }
             }
         }
         for (row, [a, b, c, d]) in sums.into_iter().enumerate() {
@@ -200,9 +203,8 @@ fn vector_at(block: &[u8], at: usize) -> __m256i {
     bytemuck::pod_read_unaligned(&block[at..at + 32])
 }
 
+/// In integer code: F16C would merge the value into a register, which chains each block to the one before.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
 fn half_at(block: &[u8], at: usize) -> f32 {
-    let bits = u16::from_le_bytes([block[at], block[at + 1]]);
-    _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(bits.into())))
+    half::f16::from_le_bytes([block[at], block[at + 1]]).to_f32_const()
 }
