@@ -1,0 +1,32 @@
+use std::ffi::OsStr;
+use std::process::{Command, Output};
+
+fn chat(model: impl AsRef<OsStr>) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_chat"))
+        .arg(model)
+        .arg("What is the capital of France?")
+        .output()
+        .unwrap()
+}
+
+#[test]
+fn it_answers_with_a_tiny_model() {
+    let output = chat(concat!(env!("CARGO_MANIFEST_DIR"), "/../../phobos-nn/tests/data/llama.gguf"));
+    assert!(output.status.success() && output.stdout.len() > 1, "{output:?}");
+}
+
+#[test]
+fn it_answers_with_a_real_model() {
+    let Some(model) = std::env::var_os("PHOBOS_TEST_MODEL") else {
+        return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
+    };
+    let output = chat(model);
+    assert!(String::from_utf8_lossy(&output.stdout).contains("Paris"), "{output:?}");
+}
+
+#[test]
+fn it_names_a_model_that_is_missing() {
+    let output = chat("absent.gguf");
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).starts_with("error: absent.gguf: "), "{output:?}");
+}

@@ -1,0 +1,277 @@
+// libphobos: runs language models and compiles GPU kernels inside your process.
+//
+// To answer a prompt: phobos_model_load, phobos_session_new, phobos_messages_add, phobos_session_chat,
+// then phobos_session_next until it gives NULL. To compile a kernel: phobos_kernel_compile.
+//
+// Errors    A call that can fail returns a phobos_error, or NULL on success. You own the error, and free
+//           it with phobos_error_free. A call that fails sets its results to NULL. No call exits or
+//           unwinds into your code.
+// Handles   Each has a _free function, which accepts NULL. Free them in any order and on any thread;
+//           there is no call to start or shut down the library. Options and messages are only read
+//           during the call that takes them, and NULL options mean the defaults.
+// NULL      Where a handle or result is required, NULL is PHOBOS_ERROR_INVALID_ARGUMENT. A function that
+//           returns no error does nothing with a NULL handle, or returns 0 or NULL.
+// Text      Text that you pass is UTF-8 with a length in bytes, and needs no terminator. Text that you
+//           get belongs to the handle that gave it, and ends in a NUL that its length leaves out. Pass
+//           NULL for `length` if you do not want it.
+// Threads   Any number of threads may pass a handle as const at once. A call that takes it without
+//           const needs it alone. Sessions of one model may run on different threads.
+//
+// This file is generated from phobos-capi/src by cbindgen.
+
+#ifndef PHOBOS_H
+#define PHOBOS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// The kind of a failure. Later versions may add kinds.
+typedef enum {
+  // The code of a NULL error.
+  PHOBOS_OK = 0,
+  // An argument is NULL, out of range or not UTF-8.
+  PHOBOS_ERROR_INVALID_ARGUMENT = 1,
+  // A file cannot be read.
+  PHOBOS_ERROR_IO = 2,
+  // The model is damaged or incomplete.
+  PHOBOS_ERROR_INVALID_MODEL = 3,
+  // The model, or the call, needs something that this build lacks.
+  PHOBOS_ERROR_UNSUPPORTED = 4,
+  // The chat template is missing or broken, or refuses these messages.
+  PHOBOS_ERROR_TEMPLATE = 5,
+  // The prompt is longer than the context.
+  PHOBOS_ERROR_CONTEXT_EXCEEDED = 6,
+  // The model's other sessions hold the rest of the KV cache.
+  PHOBOS_ERROR_CACHE_FULL = 7,
+  // The model computed NaN or infinite logits.
+  PHOBOS_ERROR_INVALID_LOGITS = 8,
+  // There is no NVIDIA driver, or no such card.
+  PHOBOS_ERROR_DEVICE_UNAVAILABLE = 9,
+  // The card, or the limit set on it, has too little room.
+  PHOBOS_ERROR_OUT_OF_DEVICE_MEMORY = 10,
+  // The host has too little memory for the KV cache.
+  PHOBOS_ERROR_OUT_OF_HOST_MEMORY = 11,
+  // A kernel does not compile.
+  PHOBOS_ERROR_COMPILE = 12,
+  // The device failed while working.
+  PHOBOS_ERROR_DEVICE = 13,
+  // A bug in Phobos.
+  PHOBOS_ERROR_INTERNAL = 14,
+} phobos_error_code;
+
+// A part of loading that takes time. Later versions may add stages.
+typedef enum {
+  // Counted in bytes.
+  PHOBOS_STAGE_LOADING_WEIGHTS = 0,
+  // Counted in bytes.
+  PHOBOS_STAGE_QUANTIZING = 1,
+  // Counted in kernels.
+  PHOBOS_STAGE_COMPILING_KERNELS = 2,
+} phobos_stage;
+
+// Why a reply ended. Later versions may add reasons.
+typedef enum {
+  // It has not ended, or it ended in an error.
+  PHOBOS_FINISH_NONE = 0,
+  // The model ended its turn, or wrote a stop string.
+  PHOBOS_FINISH_STOP = 1,
+  // It reached the limit on tokens.
+  PHOBOS_FINISH_LENGTH = 2,
+  // The session's context is full.
+  PHOBOS_FINISH_CONTEXT_FULL = 3,
+} phobos_finish_reason;
+
+// Who wrote a message.
+typedef enum {
+  PHOBOS_ROLE_SYSTEM = 0,
+  PHOBOS_ROLE_USER = 1,
+  PHOBOS_ROLE_ASSISTANT = 2,
+  PHOBOS_ROLE_TOOL = 3,
+} phobos_role;
+
+// Why a call failed.
+typedef struct phobos_error phobos_error;
+
+// How a reply is sampled and when it ends. The call that starts the reply checks the ranges. The steps
+// apply in this order: penalties, top-k, top-p, min-p, temperature.
+typedef struct phobos_generate_options phobos_generate_options;
+
+// Settings for phobos_model_load, which checks their ranges.
+typedef struct phobos_load_options phobos_load_options;
+
+// The turns of a conversation.
+typedef struct phobos_messages phobos_messages;
+
+// A model, ready on its device.
+typedef struct phobos_model phobos_model;
+
+// A conversation's place in the model's KV cache, and the reply in progress. It stays usable after an error.
+typedef struct phobos_session phobos_session;
+
+// Told how far a stage has come. It must not throw or jump out.
+typedef void (*phobos_progress_callback)(void *user, phobos_stage stage, uint64_t done, uint64_t total);
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The library's version, such as "0.1.0".
+const char *phobos_version(void);
+
+// The kind of the failure.
+phobos_error_code phobos_error_get_code(const phobos_error *error);
+
+// A message for the user, which names the file and the cause.
+const char *phobos_error_message(const phobos_error *error, size_t *length);
+
+void phobos_error_free(phobos_error *error);
+
+// The defaults, which each setter names.
+phobos_generate_options *phobos_generate_options_new(void);
+
+void phobos_generate_options_free(phobos_generate_options *options);
+
+// Divides the logits; 0 always takes the likeliest token. The default is 0.8.
+void phobos_generate_options_set_temperature(phobos_generate_options *options, float temperature);
+
+// Keeps the `k` likeliest tokens; 0 keeps all. The default is 40.
+void phobos_generate_options_set_top_k(phobos_generate_options *options, size_t k);
+
+// Keeps the fewest likeliest tokens whose probabilities sum to `p`; 1 keeps all. The default is 0.95.
+void phobos_generate_options_set_top_p(phobos_generate_options *options, float p);
+
+// Keeps the tokens at least `p` times as likely as the likeliest; 0 keeps all. The default is 0.05.
+void phobos_generate_options_set_min_p(phobos_generate_options *options, float p);
+
+// Divides a recent token's logit, or multiplies it if negative. The default, 1, changes nothing.
+void phobos_generate_options_set_repeat_penalty(phobos_generate_options *options, float penalty);
+
+// Subtracted from a recent token's logit for each time that it appeared. The default is 0.
+void phobos_generate_options_set_frequency_penalty(phobos_generate_options *options, float penalty);
+
+// Subtracted once from a recent token's logit. The default is 0.
+void phobos_generate_options_set_presence_penalty(phobos_generate_options *options, float penalty);
+
+// How many of the last tokens, of prompt and reply alike, count as recent. The default is 64.
+void phobos_generate_options_set_penalty_window(phobos_generate_options *options, size_t tokens);
+
+// Makes sampling repeatable. By default every reply draws a new seed.
+void phobos_generate_options_set_seed(phobos_generate_options *options, uint64_t seed);
+
+// Ends the reply after this many tokens; with 0 the model only reads the prompt. By default the context
+// is the limit.
+void phobos_generate_options_set_max_tokens(phobos_generate_options *options, size_t tokens);
+
+// Adds a string that ends the reply and is left out of it. There may be 256, of 1 to 1,024 bytes.
+phobos_error *phobos_generate_options_add_stop(phobos_generate_options *options,
+                                               const char *text,
+                                               size_t length);
+
+// The defaults, which each setter names.
+phobos_load_options *phobos_load_options_new(void);
+
+void phobos_load_options_free(phobos_load_options *options);
+
+// Where the model runs: "cpu", "cuda", "cuda:N", "sim:CHIP" for the simulator, or the default, "auto",
+// which takes the first card if it is usable and otherwise the CPU.
+phobos_error *phobos_load_options_set_device(phobos_load_options *options, const char *device, size_t length);
+
+// Quantises the model's F32, F16 and BF16 matrices while loading. "Q8_0" is supported.
+phobos_error *phobos_load_options_set_quantize(phobos_load_options *options,
+                                               const char *format,
+                                               size_t length);
+
+// The threads of the CPU backend, up to 1,024. The default is one per physical core.
+void phobos_load_options_set_threads(phobos_load_options *options, size_t threads);
+
+// The most tokens in one session. The default is the model's trained context, capped at 8,192.
+void phobos_load_options_set_context(phobos_load_options *options, size_t tokens);
+
+// How many full contexts the KV cache holds, up to 4,096. The default is 1. Any number of sessions may
+// share the cache, each taking what its tokens need.
+void phobos_load_options_set_sequences(phobos_load_options *options, size_t sequences);
+
+// The most bytes to allocate on the card, apart from the driver's context. The default is what is free.
+void phobos_load_options_set_vram_limit(phobos_load_options *options, uint64_t bytes);
+
+// Has phobos_model_load call `callback` with `user`, on the thread that loads. NULL turns that off.
+void phobos_load_options_set_progress(phobos_load_options *options,
+                                      phobos_progress_callback callback,
+                                      void *user);
+
+// Loads a GGUF file, any shard of a split one, or a Hugging Face folder. On Unix, `path` need not be
+// UTF-8. The files are mapped, so they must not be changed in place while the model is alive.
+phobos_error *phobos_model_load(const char *path,
+                                size_t length,
+                                const phobos_load_options *options,
+                                phobos_model **model);
+
+// Its memory and threads are released once its sessions are freed too.
+void phobos_model_free(phobos_model *model);
+
+// The name in the model's metadata, or else its file's.
+const char *phobos_model_name(const phobos_model *model, size_t *length);
+
+// The name of the device that the model runs on, for a person.
+const char *phobos_model_device(const phobos_model *model, size_t *length);
+
+// Why "auto" passed over the GPU, or NULL if it did not.
+const char *phobos_model_fallback_reason(const phobos_model *model, size_t *length);
+
+// The most tokens in one session.
+size_t phobos_model_context(const phobos_model *model);
+
+// The bytes that the model holds on its device, apart from the driver's own.
+uint64_t phobos_model_memory(const phobos_model *model);
+
+// An empty conversation.
+phobos_messages *phobos_messages_new(void);
+
+void phobos_messages_free(phobos_messages *messages);
+
+// Appends a turn by `role`, a phobos_role. Its content is copied, and stays plain text even where it
+// spells a control marker.
+phobos_error *phobos_messages_add(phobos_messages *messages,
+                                  uint32_t role,
+                                  const char *content,
+                                  size_t length);
+
+// A new, empty session. It keeps the model alive.
+phobos_error *phobos_session_new(const phobos_model *model, phobos_session **session);
+
+// Cancels any reply, and gives the session's part of the KV cache back.
+void phobos_session_free(phobos_session *session);
+
+// Starts the assistant's answer to `messages`, which are the whole conversation so far, in place of any
+// earlier reply. The model reads only what follows the part that the session already holds.
+phobos_error *phobos_session_chat(phobos_session *session,
+                                  const phobos_messages *messages,
+                                  const phobos_generate_options *options);
+
+// Starts to continue `prompt`, with no chat template. Control markers in it become control tokens, so it
+// is no place for text from an untrusted source.
+phobos_error *phobos_session_complete(phobos_session *session,
+                                      const char *prompt,
+                                      size_t length,
+                                      const phobos_generate_options *options);
+
+// Runs the model until the reply has more text, and sets `text` to that piece, or to NULL at the end.
+// A piece is whole UTF-8 characters, and lasts until the next call that takes the session without const.
+// The model works only inside this call, so to cancel, stop calling it.
+phobos_error *phobos_session_next(phobos_session *session, const char **text, size_t *length);
+
+// Why the latest reply ended.
+phobos_finish_reason phobos_session_finish_reason(const phobos_session *session);
+
+// Counts the latest reply's tokens: its whole prompt, the part of that which the session already held,
+// and what the model has generated. Pass NULL for a count that you do not want.
+void phobos_session_usage(const phobos_session *session, size_t *prompt, size_t *cached, size_t *generated);
+
+// Forgets the conversation and any reply, and gives the session's part of the KV cache back.
+void phobos_session_clear(phobos_session *session);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* PHOBOS_H */

@@ -1,0 +1,131 @@
+// Holds the library to what its header promises. Takes the path of a tiny model.
+#include <assert.h>
+#include <phobos.h>
+#include <stdio.h>
+#include <string.h>
+
+#define TEXT(string) string, strlen(string)
+#define FAILS(call, code, words) check(__LINE__, call, code, words)
+#define WORKS(call) check(__LINE__, call, PHOBOS_OK, NULL)
+
+static void check(int line, phobos_error *error, phobos_error_code code, const char *words) {
+    size_t length;
+    const char *message = phobos_error_message(error, &length);
+    int as_promised = phobos_error_get_code(error) == code && (!error || strstr(message, words));
+    if (!as_promised) fprintf(stderr, "line %d: %s\n", line, error ? message : "no error");
+    assert(as_promised && length == (error ? strlen(message) : 0));
+    phobos_error_free(error);
+}
+
+static void note_progress(void *user, phobos_stage stage, uint64_t done, uint64_t total) {
+    if (stage == PHOBOS_STAGE_QUANTIZING) *(int *)user = done == total;
+}
+
+// Pulls the whole reply into `text`, and returns its length.
+static size_t pull(phobos_session *session, char *text) {
+    size_t total = 0, length;
+    for (const char *piece;; total += length) {
+        WORKS(phobos_session_next(session, &piece, &length));
+        if (!piece) return total;
+        assert(length > 0 && piece[length] == '\0');
+        memcpy(text + total, piece, length);
+    }
+}
+
+static phobos_model *load(const char *path, const char *not_a_model) {
+    phobos_model *model = (phobos_model *)1;
+    FAILS(phobos_model_load(TEXT("/absent.gguf"), NULL, &model), PHOBOS_ERROR_IO, "/absent.gguf");
+    assert(!model);
+    FAILS(phobos_model_load(TEXT(not_a_model), NULL, &model), PHOBOS_ERROR_INVALID_MODEL, not_a_model);
+    FAILS(phobos_model_load(NULL, 1, NULL, &model), PHOBOS_ERROR_INVALID_ARGUMENT, "`path` is NULL");
+    FAILS(phobos_model_load(path, (size_t)-1, NULL, &model), PHOBOS_ERROR_INVALID_ARGUMENT, "length");
+    FAILS(phobos_model_load(TEXT(path), NULL, NULL), PHOBOS_ERROR_INVALID_ARGUMENT, "`model` is NULL");
+
+    phobos_load_options *options = phobos_load_options_new();
+    FAILS(phobos_load_options_set_device(options, TEXT("tpu")), PHOBOS_ERROR_INVALID_ARGUMENT, "tpu");
+    FAILS(phobos_load_options_set_quantize(options, TEXT("Q9")), PHOBOS_ERROR_INVALID_ARGUMENT, "Q9");
+    WORKS(phobos_load_options_set_device(options, TEXT("cuda:99")));
+    FAILS(phobos_model_load(TEXT(path), options, &model), PHOBOS_ERROR_DEVICE_UNAVAILABLE, "GPU");
+    // The length counts, not the terminator.
+    WORKS(phobos_load_options_set_device(options, "cpu and more", 3));
+    phobos_load_options_set_context(options, UINT32_MAX);
+    FAILS(phobos_model_load(TEXT(path), options, &model), PHOBOS_ERROR_INVALID_ARGUMENT, "context");
+
+    int quantized = 0;
+    phobos_load_options_set_context(options, 32);
+    phobos_load_options_set_threads(options, 3);
+    phobos_load_options_set_progress(options, note_progress, &quantized);
+    WORKS(phobos_load_options_set_quantize(options, TEXT("Q8_0")));
+    WORKS(phobos_model_load(TEXT(path), options, &model));
+    phobos_load_options_free(options);
+    assert(quantized && phobos_model_context(model) == 32 && phobos_model_memory(model) > 0);
+    assert(!strcmp(phobos_model_name(model, NULL), "tiny-llama"));
+    assert(strstr(phobos_model_device(model, NULL), "3 threads") && !phobos_model_fallback_reason(model, NULL));
+    return model;
+}
+
+// Frees the model first, which its sessions must outlive.
+static void generate(phobos_model *model) {
+    phobos_session *session, *other;
+    WORKS(phobos_session_new(model, &session));
+    WORKS(phobos_session_new(model, &other));
+    phobos_model_free(model);
+
+    char first[4096], second[4096];
+    size_t prompt, cached, generated;
+    phobos_generate_options *options = phobos_generate_options_new();
+    phobos_generate_options_set_seed(options, 1);
+    phobos_generate_options_set_max_tokens(options, 8);
+    assert(pull(session, first) == 0);
+    WORKS(phobos_session_complete(session, "a\0b", 3, options));
+    assert(phobos_session_finish_reason(session) == PHOBOS_FINISH_NONE);
+    size_t length = pull(session, first);
+    assert(length > 0 && phobos_session_finish_reason(session) == PHOBOS_FINISH_LENGTH);
+    WORKS(phobos_session_complete(session, "a\0b", 3, options));
+    assert(pull(session, second) == length && !memcmp(first, second, length));
+    phobos_session_usage(session, &prompt, &cached, &generated);
+    assert(prompt == 3 && cached == 2 && generated == 8);
+
+    const char *piece = "";
+    WORKS(phobos_generate_options_add_stop(options, first, length));
+    WORKS(phobos_session_complete(other, "a\0b", 3, options));
+    FAILS(phobos_session_next(other, &piece, NULL), PHOBOS_ERROR_CACHE_FULL, "KV cache");
+    assert(!piece);
+    phobos_session_clear(session);
+    WORKS(phobos_session_complete(other, "a\0b", 3, options));
+    assert(pull(other, second) == 0 && phobos_session_finish_reason(other) == PHOBOS_FINISH_STOP);
+
+    phobos_messages *messages = phobos_messages_new();
+    FAILS(phobos_messages_add(messages, 9, TEXT("a")), PHOBOS_ERROR_INVALID_ARGUMENT, "phobos_role");
+    FAILS(phobos_messages_add(messages, PHOBOS_ROLE_USER, TEXT("\xE2\x82")), PHOBOS_ERROR_INVALID_ARGUMENT, "UTF-8");
+    WORKS(phobos_messages_add(messages, PHOBOS_ROLE_USER, TEXT("0123456789012345678901234567890123456789")));
+    FAILS(phobos_session_chat(session, messages, NULL), PHOBOS_ERROR_CONTEXT_EXCEEDED, "(32 tokens)");
+    phobos_messages_free(messages);
+    phobos_generate_options_free(options);
+    phobos_session_free(session);
+    // `other` is still alive at exit, which is allowed.
+}
+
+static void pass_null(void) {
+    phobos_session *session;
+    const char *piece;
+    FAILS(phobos_session_new(NULL, &session), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
+    FAILS(phobos_session_chat(NULL, NULL, NULL), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
+    FAILS(phobos_session_complete(NULL, NULL, 0, NULL), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
+    FAILS(phobos_session_next(NULL, &piece, NULL), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
+    FAILS(phobos_messages_add(NULL, PHOBOS_ROLE_USER, NULL, 0), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
+    FAILS(phobos_generate_options_add_stop(NULL, TEXT("a")), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
+    assert(!phobos_model_name(NULL, NULL) && !phobos_model_context(NULL) && !phobos_model_memory(NULL));
+    phobos_generate_options_set_seed(NULL, 1);
+    phobos_session_usage(NULL, NULL, NULL, NULL);
+    phobos_session_clear(NULL);
+    phobos_session_free(NULL);
+    phobos_model_free(NULL);
+}
+
+int main(int argc, char **argv) {
+    assert(argc == 2 && strchr(phobos_version(), '.'));
+    generate(load(argv[1], argv[0]));
+    pass_null();
+    return 0;
+}
