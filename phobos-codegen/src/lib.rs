@@ -1,1 +1,24 @@
 //! Compiles Phobos kernels to PTX through MLIR, and caches them.
+//!
+//! No GPU, driver or CUDA toolkit is needed. Without the `mlir` feature LLVM is not needed either, and
+//! PTX comes from the cache alone.
+//!
+//! ```no_run
+//! use phobos_codegen::Compiler;
+//! use phobos_ir::{Chip, Request};
+//!
+//! let code = Compiler::new().compile(&Request::file("saxpy.ph"), Chip::SM_90)?;
+//! println!("{} threads to a block", code.contract().threads);
+//! # Ok::<(), phobos_codegen::Error>(())
+//! ```
+
+mod cache;
+mod compiler;
+#[cfg(feature = "mlir")]
+mod llvm;
+mod mlir;
+
+pub use compiler::{Compiler, Emit, Error, compile_ir};
+
+/// LLVM and the front end both recurse as deeply as a kernel nests.
+const WORKER_STACK_BYTES: usize = 32 << 20;
