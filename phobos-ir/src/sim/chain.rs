@@ -1,0 +1,130 @@
+//! Runs a chain of launches, of which all but the first are dependent.
+//!
+//! The launches execute one after another, but the race check treats them as overlapping as far as a
+//! card may let them. That finds a missing wait whichever way the timing would have fallen.
+
+use std::collections::HashSet;
+
+use super::access::Window;
+use super::arithmetic::words;
+use super::clock::{BlockSerial, History};
+use super::grid::{Grid, Random};
+use super::lanes::{LANES, Register};
+use super::program::Uniform;
+use super::storage::{Allocation, find};
+use super::{Function, Settings};
+use crate::device::{DeviceError, Launch, Region, Result};
+use crate::{Dim, ParameterKind};
+
+pub(super) fn run(
+    chain: &[Launch<Function>],
+    memory: &mut [Allocation],
+    settings: Settings,
+    random: &mut Random,
+) -> Result<()> {
+    let mut tensors = chain.iter().map(|launch| windows(launch, memory)).collect::<Result<Vec<_>>>()?;
+    let mut written = HashSet::new();
+    for (launch, windows) in chain.iter().zip(&tensors) {
+        for (window, &writes) in windows.iter().zip(&launch.function().program.writes) {
+            let (Some(allocation), range) = (window.allocation, window.range()) else { continue };
+            memory[allocation].pull(range.clone());
+            written.extend(writes.then_some((allocation, range)));
+        }
+    }
+    for window in tensors.iter_mut().flatten() {
+        window.may_race = written.iter().any(|(allocation, range)| {
+            let own = window.range();
+            window.allocation == Some(*allocation) && own.start < range.end && range.start < own.end
+        });
+    }
+    let outcome = run_each(chain, &tensors, memory, settings, random);
+    for (allocation, range) in written {
+        memory[allocation].push(range);
+        memory[allocation].storage.shadow.clear();
+    }
+    outcome
+}
+
+fn run_each(
+    chain: &[Launch<Function>],
+    tensors: &[Vec<Window>],
+    memory: &mut [Allocation],
+    settings: Settings,
+    random: &mut Random,
+) -> Result<()> {
+    let (mut history, mut first): (History, BlockSerial) = Default::default();
+    for (launch, tensors) in chain.iter().zip(tensors) {
+        let Function { program, resources } = launch.function();
+        let blocks = launch.grid().into_iter().try_fold(1, u32::checked_mul);
+        let Some(end) = blocks.and_then(|blocks| first.checked_add(blocks)) else {
+            return Err(refusal(launch, "the simulator runs fewer than 2^32 blocks at a time"));
+        };
+        history.first_blocks.push(first);
+        let mut grid = Grid {
+            program,
+            settings,
+            size: launch.grid(),
+            tensors,
+            initial_registers: initial_registers(launch),
+            memory,
+            history: &history,
+            published: Default::default(),
+            signals: 0,
+            progress: 0,
+        };
+        let room = resources.blocks_per_sm as usize * settings.multiprocessors as usize;
+        let waits = grid.run(first, room, random).map_err(|failure| failure.report(chain, &history))?;
+        if waits.before_next {
+            history.done_at_start.clone_from(&history.done_after_wait);
+        }
+        if !waits.before_end {
+            history.done_after_wait.clone_from(&history.done_at_start);
+        }
+        history.done_at_start.push(false);
+        history.done_after_wait.push(true);
+        first = end;
+    }
+    Ok(())
+}
+
+fn refusal(launch: &Launch<Function>, cause: &str) -> DeviceError {
+    let kernel = &launch.function().program.kernel.contract.name;
+    DeviceError::Failed(format!("cannot launch kernel `{kernel}`: {cause}"))
+}
+
+/// Each parameter's memory, as far as its shape reaches.
+fn windows(launch: &Launch<Function>, memory: &[Allocation]) -> Result<Vec<Window>> {
+    let parameters = &launch.function().program.kernel.contract.parameters;
+    let (addresses, extents) = launch.words().split_at(parameters.len());
+    let size = |dim: &Dim| match *dim {
+        Dim::Fixed(size) => size as usize,
+        Dim::Extent(index) => extents[index] as usize,
+    };
+    let windows = parameters.iter().zip(addresses).map(|(parameter, &address)| {
+        let ParameterKind::Tensor { dims, .. } = &parameter.kind else { return Ok(Window::default()) };
+        let bytes = dims.iter().map(size).fold(parameter.element.bytes() as usize, usize::saturating_mul);
+        match find(memory, Region::new(address, bytes)) {
+            Some((index, range)) => {
+                Ok(Window { allocation: Some(index), start: range.start, bytes, may_race: false })
+            }
+            None if bytes == 0 => Ok(Window::default()),
+            None => Err(refusal(launch, &format!("`{}` is not in allocated memory", parameter.name))),
+        }
+    });
+    windows.collect()
+}
+
+fn initial_registers(launch: &Launch<Function>) -> Vec<Register> {
+    let program = &launch.function().program;
+    let mut registers = vec![[0; LANES]; program.registers];
+    for (&(uniform, ty), &slot) in &program.uniforms {
+        let bits = match uniform {
+            Uniform::Bits(bits) => bits,
+            Uniform::Word(index) => launch.words()[index],
+        };
+        for word in 0..words(ty) {
+            registers[(slot + word) as usize] = [(bits >> (32 * word)) as u32; LANES];
+        }
+    }
+    registers
+}

@@ -1,0 +1,200 @@
+//! `ldmatrix`, `mma.sync` and `wgmma`, from the formulas of the PTX manual.
+//!
+//! They share nothing with the compiler's layouts, where a wrong table would cancel itself. The manual
+//! calls `lane / 4` the `groupID` and `lane % 4` the `threadID_in_group`: here, `group` and `member`.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::block::WARPGROUP;
+use super::clock::{Stamp, Via};
+use super::fault::Outcome;
+use super::lanes::*;
+use super::program::Effect;
+use super::shadow::PIECE;
+use super::warp::Turn;
+use crate::Feature;
+use crate::ir::{Place, Scalar};
+
+/// The deepest product, of 8-bit integers. `f32` holds all its sums exactly.
+const DEPTH: usize = 32;
+
+/// A by row and then k, B by k and then column, and their product by row and then column.
+type A = [[f32; DEPTH]; 16];
+type B = [[f32; 8]; DEPTH];
+type Product = [[f32; 8]; 16];
+
+const SWIZZLED_ROW: usize = 128;
+const SWIZZLED_TILE: usize = 8 * SWIZZLED_ROW;
+
+/// Calls `put(lane, k, value)` for each element of a register. A lane holds neighbours along k, and
+/// the four members of a group follow each other.
+#[inline(always)]
+fn for_elements(register: &Register, element: Scalar, mut put: impl FnMut(usize, usize, f32)) {
+    let mut put_all = |per_word: usize, place: usize, values: [f32; LANES]| {
+        (0..LANES).for_each(|lane| put(lane, lane % 4 * per_word + place, values[lane]));
+    };
+    match element {
+        Scalar::F16 => (0..2).for_each(|half| put_all(2, half, widen_f16(register, half as u32))),
+        Scalar::BF16 => (0..2).for_each(|half| {
+            put_all(2, half, each(|lane| f32::from_bits(register[lane] >> (16 * half) << 16)));
+        }),
+        _ => (0..4).for_each(|byte| {
+            put_all(4, byte, each(|lane| f32::from((register[lane] >> (8 * byte)) as i8)));
+        }),
+    }
+}
+
+/// How far along k one register reaches, over the four members of a group.
+fn reach(element: Scalar) -> usize {
+    16 / element.bytes() as usize
+}
+
+/// Registers 0 and 2 hold row `group`, and 1 and 3 row `group + 8`. The last two lie further along k.
+fn gather_a(file: &[Register], slots: &[Slot], element: Scalar) -> A {
+    let mut a = [[0.0; DEPTH]; 16];
+    for (index, &slot) in slots.iter().enumerate() {
+        let (first_row, first_k) = (index % 2 * 8, index / 2 * reach(element));
+        for_elements(&file[slot as usize], element, |lane, k, value| {
+            a[first_row + lane / 4][(first_k + k) % DEPTH] = value;
+        });
+    }
+    a
+}
+
+fn multiply(a: &A, b: &[[f32; 8]]) -> Product {
+    let mut product = [[0.0; 8]; 16];
+    // Four rows at a time keep the adders busy.
+    for (sums, rows) in product.as_chunks_mut::<4>().0.iter_mut().zip(a.as_chunks::<4>().0) {
+        let mut running = [[0.0; 8]; 4];
+        for (k, b) in b.iter().enumerate().take(DEPTH) {
+            for (running, row) in running.iter_mut().zip(rows) {
+                running.iter_mut().zip(b).for_each(|(sum, b)| *sum += row[k] * b);
+            }
+        }
+        *sums = running;
+    }
+    product
+}
+
+/// Accumulator `index` of four holds row `group`, or `group + 8` for the last two, at column
+/// `2 * member + index % 2`.
+#[inline(always)]
+fn fragment(product: &Product, index: usize) -> [f32; LANES] {
+    each(|lane| product[lane / 4 + index / 2 % 2 * 8][lane % 4 * 2 + index % 2])
+}
+
+fn accumulate(file: &mut [Register], product: &Product, from: &[Slot], to: &[Slot], element: Scalar) {
+    for (index, (&from, &to)) in from.iter().zip(to).enumerate() {
+        let terms = fragment(product, index);
+        if element.is_float() {
+            let sums = f32::read(file, from);
+            f32::write(file, to, each(|lane| sums[lane] + terms[lane]));
+        } else {
+            let sums = i32::read(file, from);
+            i32::write(file, to, each(|lane| sums[lane].wrapping_add(terms[lane] as i32)));
+        }
+    }
+}
+
+fn half_word(bytes: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
+
+impl Turn<'_, '_> {
+    /// Lanes `8 m` to `8 m + 7` address the rows of matrix `m`. A lane receives elements `2 * member`
+    /// and the next of row `group`, or of that column if transposed.
+    pub fn load_matrix(&mut self, effect: &Effect, from: Place, transposed: bool) -> Outcome {
+        let rows = 8 * effect.results.len();
+        // The oldest chips want a valid address even from the lanes that name no row.
+        let lenient = self.grid.program.kernel.contract.chip.has(Feature::DeepMma);
+        let addressing = if lenient { ALL_LANES >> (LANES - rows) } else { ALL_LANES };
+        let from = self.locate(from, effect.args[0], addressing, PIECE, PIECE)?;
+        for (row, &at) in from.at[..rows].iter().enumerate() {
+            let lanes = if transposed { 0x1111_1111 << (row % 8 / 2) } else { 0xf << (row % 8 * 4) };
+            self.read(&from, at, PIECE, lanes, self.warp.stamp(Via::Plain, false, lanes))?;
+        }
+        for (&slot, rows) in effect.results.iter().zip(from.at.as_chunks::<8>().0) {
+            let bytes = &self.block.shared.bytes;
+            let element = |row: usize, column: usize| {
+                let (row, column) = if transposed { (column, row) } else { (row, column) };
+                u32::from(half_word(bytes, rows[row] + 2 * column))
+            };
+            self.warp.registers[slot as usize] =
+                each(|lane| element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16);
+        }
+        Ok(())
+    }
+
+    pub fn mma(&mut self, effect: &Effect, element: Scalar) {
+        let (operands, c) = effect.args.split_at(effect.args.len() - 4);
+        let (a_slots, b_slots) = operands.split_at(operands.len() / 3 * 2);
+        let file = &mut self.warp.registers;
+        // B's registers follow each other along k, in column `group`.
+        let mut b: B = [[0.0; 8]; DEPTH];
+        for (index, &slot) in b_slots.iter().enumerate() {
+            let first_k = index * reach(element);
+            for_elements(&file[slot as usize], element, |lane, k, value| {
+                b[(first_k + k) % DEPTH][lane / 4] = value;
+            });
+        }
+        let product = multiply(&gather_a(file, a_slots, element), &b[..b_slots.len() * reach(element)]);
+        accumulate(file, &product, c, &effect.results, element);
+    }
+
+    /// Each warp of the warpgroup has 16 rows of A and of the result, laid out as for `mma.sync`, with
+    /// four accumulators for every 8 columns.
+    pub fn wgmma(&mut self, effect: &Effect, element: Scalar, b: Place) -> Outcome {
+        if (self.warp.index / WARPGROUP + 1) * WARPGROUP > self.grid.warps_per_block() {
+            return Err(self.fault("wgmma needs a whole warpgroup of four warps"));
+        }
+        let (offset, columns) = (effect.args[4], 2 * effect.results.len());
+        let from = self.locate(b, offset, ALL_LANES, (columns - 1) * SWIZZLED_ROW + 2 * PIECE, 2 * PIECE)?;
+        let start = from.at[0];
+        if from.at != [start; LANES] {
+            return Err(self.fault("the lanes of a warp give wgmma different addresses"));
+        }
+        if start % SWIZZLED_TILE >= SWIZZLED_ROW {
+            let at = self.describe(&from, start);
+            let cause = format!("misaligned access: wgmma's tile at {at} must start at a multiple of 1024");
+            return Err(self.fault(cause));
+        }
+        self.warp.wgmmas += 1;
+        let (agent, epoch) = (self.warp.view.wgmmas, self.warp.wgmmas);
+        let stamp = Stamp { agent, epoch, ..self.warp.stamp(Via::Wgmma, false, ALL_LANES) };
+        let a = gather_a(&self.warp.registers, &effect.args[..4], element);
+        for (tile, sums) in effect.results.chunks(4).enumerate() {
+            let mut bits = [[0; 8]; 16];
+            for (column, first_k) in (0..8).flat_map(|column| [(column, 0), (column, 8)]) {
+                // The swizzle XORs bits 7 to 9 of an address into bits 4 to 6.
+                let plain = start + tile * SWIZZLED_TILE + column * SWIZZLED_ROW + 2 * first_k;
+                let at = plain ^ (plain >> 7 & 7) << 4;
+                if at + PIECE > from.window.start + from.window.bytes {
+                    return Err(self.fault(format!("overrun: wgmma reads {}", self.describe(&from, at))));
+                }
+                self.read(&from, at, PIECE, ALL_LANES, stamp)?;
+                let piece = &self.block.shared.bytes[at..at + PIECE];
+                (0..8).for_each(|k| bits[first_k + k][column] = half_word(piece, 2 * k));
+            }
+            let mut b = [[0.0; 8]; 16];
+            if element == Scalar::F16 {
+                let halves = bits.map(|row| row.map(f16::from_bits));
+                halves.as_flattened().convert_to_f32_slice(b.as_flattened_mut());
+            } else {
+                b = bits.map(|row| row.map(|bits| f32::from_bits(u32::from(bits) << 16)));
+            }
+            accumulate(&mut self.warp.registers, &multiply(&a, &b), sums, sums, element);
+        }
+        self.warp.accumulating.resize(self.warp.registers.len(), false);
+        effect.results.iter().for_each(|&slot| self.warp.accumulating[slot as usize] = true);
+        Ok(())
+    }
+
+    pub fn wait_for_wgmma(&mut self, pending: u32) {
+        let (agent, done) = (self.warp.view.wgmmas, self.warp.wgmmas.saturating_sub(pending));
+        self.warp.view.clock_mut(ALL_LANES).own_block.learn(agent, done, ALL_LANES);
+        if pending == 0 {
+            self.warp.accumulating.clear();
+        }
+    }
+}

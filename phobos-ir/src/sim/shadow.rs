@@ -1,0 +1,223 @@
+//! Remembers who last touched each part of a memory, and decides what is a race.
+
+use super::clock::{History, Stamp, Via, View};
+use super::lanes::{Mask, lanes_of};
+
+const PAGE_BYTES: usize = 256;
+
+/// The widest access. Longer operations are checked in pieces of this size.
+pub(super) const PIECE: usize = 16;
+
+/// An access that is being checked.
+#[derive(Clone, Copy)]
+pub(super) struct Accessor<'a> {
+    pub view: &'a View,
+    pub history: &'a History,
+    /// The lanes that issue it.
+    pub lanes: Mask,
+    /// What it leaves behind.
+    pub stamp: Stamp,
+}
+
+/// Why an access conflicts with an earlier one.
+#[derive(Clone, Copy)]
+pub(super) enum Hazard {
+    Race,
+    /// A read-only load meets data that was written while its kernel may have been running.
+    NotReadOnly,
+    /// A bulk copy or `wgmma` meets an ordinary write with no `FenceAsync` in between.
+    Unfenced,
+}
+
+type Checked = Result<(), (Hazard, Stamp)>;
+
+impl Accessor<'_> {
+    #[inline]
+    fn unordered(&self, earlier: &Stamp) -> Mask {
+        self.view.unordered(earlier, self.lanes, self.history)
+    }
+
+    /// Strong accesses may meet within a launch. Between launches that means a missing wait.
+    #[inline]
+    fn may_meet(&self, earlier: &Stamp) -> bool {
+        self.stamp.via == Via::Strong && earlier.via == Via::Strong && self.history.is_running(earlier.block)
+    }
+
+    /// Whether each lane comes after one of the lanes that made a write.
+    #[inline]
+    pub fn sees(&self, write: &Stamp) -> bool {
+        let sees = |lanes| self.view.unordered(write, lanes, self.history) != write.lanes;
+        write.lanes == 0 || sees(self.lanes) || lanes_of(self.lanes).all(|lane| sees(1 << lane))
+    }
+
+    #[inline]
+    fn check_proxy(&self, write: &Stamp, shared: bool) -> Checked {
+        let crosses = matches!(self.stamp.via, Via::BulkCopy | Via::Wgmma) && write.via != Via::BulkCopy;
+        if crosses && shared && write.lanes != 0 && !self.view.is_proxied(write, self.lanes) {
+            return Err((Hazard::Unfenced, *write));
+        }
+        Ok(())
+    }
+
+    /// Ranks earlier accesses by how much it takes to order them.
+    fn distance(&self, earlier: &Stamp) -> u8 {
+        match earlier.block == self.view.block {
+            true => u8::from(earlier.agent != self.view.threads),
+            false => 2 + u8::from(!self.history.is_running(earlier.block)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Cell {
+    write: Stamp,
+    /// What the next write must come after, besides: the latest access, and the most distant one
+    /// that the latest does not follow.
+    others: [Stamp; 2],
+    /// Several warps stored these same bits in no order, so a reader may rely on any of them.
+    repeated: bool,
+}
+
+impl Cell {
+    #[inline]
+    fn note(&mut self, stamp: Stamp, by: &Accessor) {
+        let [latest, distant] = &mut self.others;
+        if latest.same_moment(&stamp) {
+            latest.lanes |= stamp.lanes;
+            return;
+        }
+        if by.unordered(latest) != 0
+            && (by.distance(latest) >= by.distance(distant) || by.unordered(distant) == 0)
+        {
+            *distant = *latest;
+        }
+        *latest = stamp;
+    }
+
+    /// Whether the accessor follows a strong read that saw this cell's strong write.
+    fn was_observed(&self, by: &Accessor) -> bool {
+        let saw = |read: &Stamp| read.via == Via::Strong && !read.wrote && by.sees(read);
+        self.write.via == Via::Strong && self.others.iter().any(saw)
+    }
+
+    #[inline]
+    fn read(&mut self, by: &Accessor, shared: bool) -> Checked {
+        let write = &self.write;
+        if write.lanes != 0 {
+            let repeated = self.repeated && by.history.is_running(write.block);
+            if !(by.sees(write) || by.may_meet(write) || repeated || self.was_observed(by)) {
+                return Err((Hazard::Race, *write));
+            }
+            if by.stamp.via == Via::ReadOnly && !by.history.has_finished(write.block, false) {
+                return Err((Hazard::NotReadOnly, *write));
+            }
+            by.check_proxy(write, shared)?;
+        }
+        self.note(by.stamp, by);
+        Ok(())
+    }
+
+    #[inline]
+    fn write(&mut self, by: &Accessor, shared: bool, same_bits: impl Fn() -> bool) -> Checked {
+        let earlier = self.write;
+        let unordered = if by.may_meet(&earlier) { 0 } else { by.unordered(&earlier) };
+        if (unordered != 0 || self.repeated) && by.history.is_running(earlier.block) && same_bits() {
+            if earlier.same_moment(&by.stamp) {
+                self.write.lanes |= by.stamp.lanes;
+            } else {
+                self.repeated = true;
+                self.note(by.stamp, by);
+            }
+            return Ok(());
+        }
+        if unordered != 0 && !self.was_observed(by) {
+            return Err((Hazard::Race, Stamp { lanes: unordered, ..earlier }));
+        }
+        for other in &self.others {
+            let lanes = by.unordered(other);
+            if lanes != 0 && !by.may_meet(other) {
+                return Err((Hazard::Race, Stamp { lanes, ..*other }));
+            }
+        }
+        by.check_proxy(&earlier, shared)?;
+        // The next strong write need not follow this one, so it must meet the plain accesses itself.
+        let strong = by.stamp.via == Via::Strong;
+        for other in self.others.iter_mut().filter(|other| !strong || other.via == Via::Strong) {
+            *other = Stamp::default();
+        }
+        if strong && earlier.via != Via::Strong && earlier.lanes != 0 {
+            self.others[1] = earlier;
+        }
+        (self.write, self.repeated) = (by.stamp, false);
+        Ok(())
+    }
+}
+
+/// Cells as wide as the narrowest access that the page has seen.
+struct Page {
+    number: usize,
+    cell_shift: u32,
+    cells: Vec<Cell>,
+}
+
+pub(super) struct Shadow {
+    shared: bool,
+    /// For each page of memory, its place in `pages` plus one, or 0 if it is untouched.
+    places: Vec<u32>,
+    pages: Vec<Page>,
+}
+
+impl Shadow {
+    pub fn new(bytes: usize, shared: bool) -> Self {
+        Self { shared, places: vec![0; bytes.div_ceil(PAGE_BYTES)], pages: Vec::new() }
+    }
+
+    /// Forgets every access, once all are ordered before whatever comes next.
+    pub fn clear(&mut self) {
+        self.pages.drain(..).for_each(|page| self.places[page.number] = 0);
+    }
+
+    /// The cells of an aligned access of up to [`PIECE`] bytes, and the bytes in each.
+    #[inline]
+    fn cells(&mut self, at: usize, bytes: usize) -> (&mut [Cell], usize) {
+        let (number, shift) = (at / PAGE_BYTES, bytes.trailing_zeros());
+        let place = self.places[number] as usize;
+        if place == 0 || self.pages[place - 1].cell_shift > shift {
+            self.refine(number, shift);
+        }
+        let page = &mut self.pages[self.places[number] as usize - 1];
+        let first = (at % PAGE_BYTES) >> page.cell_shift;
+        (&mut page.cells[first..first + (bytes >> page.cell_shift)], 1 << page.cell_shift)
+    }
+
+    #[cold]
+    fn refine(&mut self, number: usize, cell_shift: u32) {
+        let count = PAGE_BYTES >> cell_shift;
+        if let Some(place) = self.places[number].checked_sub(1) {
+            let page = &mut self.pages[place as usize];
+            let cells = (0..count).map(|cell| page.cells[cell >> (page.cell_shift - cell_shift)]).collect();
+            *page = Page { number, cell_shift, cells };
+        } else {
+            self.pages.push(Page { number, cell_shift, cells: vec![Cell::default(); count] });
+            self.places[number] = self.pages.len() as u32;
+        }
+    }
+
+    #[inline]
+    pub fn read(&mut self, at: usize, bytes: usize, by: &Accessor) -> Checked {
+        let shared = self.shared;
+        self.cells(at, bytes).0.iter_mut().try_for_each(|cell| cell.read(by, shared))
+    }
+
+    /// `change` has the bytes before and after, for a write that may repeat another.
+    #[inline]
+    pub fn write(&mut self, at: usize, bytes: usize, change: Option<[&[u8]; 2]>, by: &Accessor) -> Checked {
+        let shared = self.shared;
+        let (cells, width) = self.cells(at, bytes);
+        cells.iter_mut().enumerate().try_for_each(|(index, cell)| {
+            let same =
+                |[old, new]: [&[u8]; 2]| old[index * width..][..width] == new[index * width..][..width];
+            cell.write(by, shared, || change.is_some_and(same))
+        })
+    }
+}
