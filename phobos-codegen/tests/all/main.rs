@@ -1,0 +1,23 @@
+#[cfg(feature = "mlir")]
+mod arithmetic;
+#[cfg(feature = "mlir")]
+mod assembly;
+#[cfg(feature = "mlir")]
+mod cases;
+mod compiler;
+#[cfg(feature = "mlir")]
+mod device;
+mod environment;
+#[cfg(feature = "mlir")]
+mod values;
+
+use phobos_codegen::Compiler;
+
+fn uncached() -> Compiler {
+    Compiler::new().cache_dir("")
+}
+
+#[cfg(feature = "mlir")]
+fn card() -> Option<phobos_cuda::Cuda> {
+    phobos_cuda::Cuda::new(0).inspect_err(|cause| eprintln!("skipped: {cause}")).ok()
+}
