@@ -34,6 +34,7 @@ pub fn read_text(path: Option<&Path>) -> Result<Vec<u8>> {
 pub fn read_prompt(path: &Path) -> Result<String> {
     let text = String::from_utf8(read_text(Some(path))?)
         .with_context(|| format!("{}: not UTF-8", path.display()))?;
+    ensure!(!text.is_empty(), "{}: the file is empty", path.display());
     Ok(text.replace("\r\n", "\n"))
 }
 

@@ -52,7 +52,7 @@ struct Rope {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a token id or a list of token ids")]
+#[serde(untagged, expecting = "expected a token id or a list of token ids")]
 pub(super) enum TokenIds {
     One(u32),
     Many(Vec<u32>),

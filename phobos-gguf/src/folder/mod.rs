@@ -54,7 +54,10 @@ impl Folder<'_> {
 
     fn optional_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parse = |text: String| {
-            serde_json::from_str(&text).map_err(|cause| Error::invalid(&self.path(name), cause))
+            serde_json::from_str(&text).map_err(|cause| {
+                let kind = if cause.is_data() { "" } else { "not valid JSON: " };
+                Error::invalid(&self.path(name), format!("{kind}{cause}"))
+            })
         };
         self.text(name)?.map(parse).transpose()
     }

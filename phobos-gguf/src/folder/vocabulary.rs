@@ -55,7 +55,7 @@ enum Vocab {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a merge of two tokens")]
+#[serde(untagged, expecting = "expected a merge of two tokens")]
 enum Merge {
     Joined(String),
     Pair(String, String),

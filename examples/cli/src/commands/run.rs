@@ -83,7 +83,12 @@ impl Sampling {
 
 impl Run {
     pub fn run(self) -> Result<()> {
-        let prompt = self.file.as_deref().map(files::read_prompt).transpose()?.or(self.prompt);
+        let prompt = match &self.file {
+            Some(path) if self.raw => Some(files::read_prompt(path)?),
+            // The newline that an editor ends a file with is no part of a message.
+            Some(path) => Some(files::read_prompt(path)?.trim_end().into()),
+            None => self.prompt,
+        };
         let options = self.loading.options()?;
         let mut conversation = Conversation {
             session: options::load(&self.loading.locate()?, options)?.session(),

@@ -36,7 +36,7 @@ fn run_prints_the_answer_and_nothing_else() {
     let continued = tiny_model().session().complete("the cat", &greedy()).unwrap().text().unwrap();
     assert_eq!(home.phobos(GREEDY).args(["--raw", "the cat"]).succeeds(), continued);
 
-    home.write("prompt.txt", "\u{FEFF}the\r\ncat");
+    home.write("prompt.txt", "\u{FEFF}the\r\ncat\r\n\r\n");
     let expected = answer(&[Message::system("be brief"), Message::user("the\ncat")]);
     assert_eq!(home.phobos(GREEDY).args(["-f", "prompt.txt", "--system", "be brief"]).succeeds(), expected);
 }
