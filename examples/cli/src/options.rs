@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use phobos_ir::Chip;
+use phobos_ir::{Chip, Request};
 use phobos_nn::{Device, Format, LoadOptions, Model, Stage};
 
 use crate::hub;
@@ -137,6 +137,31 @@ pub fn load(path: &Path, options: LoadOptions) -> Result<Model> {
         note!("running on the CPU: {reason}");
     }
     Ok(model)
+}
+
+/// The flags that say which kernel to compile.
+#[derive(Args)]
+pub struct KernelSource {
+    #[arg(value_name = "FILE.ph")]
+    file: PathBuf,
+    /// Which of the file's kernels, if it has several
+    #[arg(long, value_name = "NAME")]
+    kernel: Option<String>,
+    /// Set a `param` or an @autotune constant; repeatable
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting)]
+    set: Vec<(String, String)>,
+}
+
+impl KernelSource {
+    pub fn request(&self) -> Request {
+        let request = Request::file(&self.file).with(self.kernel.as_deref(), Request::kernel);
+        self.set.iter().fold(request, |request, (name, value)| request.set(name, value))
+    }
+}
+
+fn parse_setting(text: &str) -> Result<(String, String)> {
+    let (name, value) = text.split_once('=').context("write it as NAME=VALUE")?;
+    Ok((name.trim().into(), value.into()))
 }
 
 /// Applies a setter only if its flag was given, so that defaults live in the library alone.

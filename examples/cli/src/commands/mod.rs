@@ -1,5 +1,7 @@
 mod bench;
+mod compile;
 mod inspect;
+mod launch;
 mod pull;
 mod run;
 mod score;
@@ -21,6 +23,10 @@ pub enum Command {
     Inspect(inspect::Inspect),
     /// Download a model, and print its local path
     Pull(pull::Pull),
+    /// Compile a kernel; needs no GPU
+    Compile(compile::Compile),
+    /// Run a kernel on tensors from a file
+    Launch(launch::Launch),
 }
 
 impl Command {
@@ -32,6 +38,8 @@ impl Command {
             Self::Tokenize(command) => command.run(),
             Self::Inspect(command) => command.run(),
             Self::Pull(command) => command.run(),
+            Self::Compile(command) => command.run(),
+            Self::Launch(command) => command.run(),
         }
     }
 }

@@ -1,4 +1,5 @@
 mod downloads;
+mod kernels;
 mod models;
 
 use std::ffi::OsStr;
