@@ -41,10 +41,12 @@ impl Located {
     pub fn runs(&self, lanes: Mask) -> impl Iterator<Item = (usize, Mask)> {
         let mut left = lanes;
         std::iter::from_fn(move || {
-            let at = self.at[lanes_of(left).next()?];
-            let run = lanes_of(left).take_while(|&lane| self.at[lane] == at).fold(0, |run, l| run | 1 << l);
-            left &= !run;
-            Some((at, run))
+            let (at, before) = (self.at[lanes_of(left).next()?], left);
+            left &= left - 1;
+            while left != 0 && self.at[left.trailing_zeros() as usize % LANES] == at {
+                left &= left - 1;
+            }
+            Some((at, before & !left))
         })
     }
 }
@@ -176,7 +178,7 @@ impl Turn<'_, '_> {
     }
 
     /// Checks a read by `lanes` for races, and records it.
-    #[inline]
+    #[inline(always)]
     fn note_read(&mut self, from: &Located, at: usize, bytes: usize, lanes: Mask, stamp: Stamp) -> Outcome {
         if !from.window.may_race {
             return Ok(());
@@ -230,17 +232,29 @@ impl Turn<'_, '_> {
             Access::Ordered(_) => Via::Strong,
         };
         let stamp = self.warp.stamp(via, false, 0);
-        for (at, lanes) in from.runs(active) {
-            self.read(&from, at, bytes, lanes, Stamp { lanes, ..stamp })?;
-        }
-        let memory = &storage!(self, from.window).bytes;
-        for (index, slot) in word_slots(&effect.results, effect.ty).enumerate() {
-            let (register, within) = (&mut self.warp.registers[slot], index * size.min(4));
-            for lane in lanes_of(active) {
-                let mut word = [0; 4];
-                move_bytes(&mut word, &memory[from.at[lane] + within..], size.min(4));
-                register[lane] = u32::from_le_bytes(word);
+        if from.window.may_race {
+            for (at, lanes) in from.runs(active) {
+                self.note_read(&from, at, bytes, lanes, Stamp { lanes, ..stamp })?;
             }
+        }
+        let storage = self.storage(from.window);
+        if let Some(lane) = lanes_of(active).find(|&lane| !storage.is_written(from.at[lane], bytes)) {
+            return Err(self.unwritten(&from, from.at[lane], 1 << lane));
+        }
+        // Inactive lanes read what the first active one does, which keeps the loops free of branches.
+        let first = from.at[active.trailing_zeros() as usize];
+        let starts = each(|lane| if active >> lane & 1 != 0 { from.at[lane] } else { first });
+        let memory = &storage!(self, from.window).bytes;
+        let (words, mask) = (memory.as_chunks::<4>().0, effect.ty.mask() as u32);
+        for (index, slot) in word_slots(&effect.results, effect.ty).enumerate() {
+            let register = &mut self.warp.registers[slot];
+            *register = match size {
+                4.. => each(|lane| u32::from_le_bytes(words[starts[lane] / 4 + index])),
+                _ => each(|lane| {
+                    let at = starts[lane] + index * size;
+                    u32::from_le_bytes(words[at / 4]) >> (at % 4 * 8) & mask
+                }),
+            };
             if effect.ty == Scalar::Bool {
                 *register = each(|lane| (register[lane] != 0).into());
             }

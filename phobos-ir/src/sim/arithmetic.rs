@@ -268,9 +268,9 @@ fn unary(op: Unary, ty: Scalar) -> Option<Routine> {
 fn binary(op: Binary, ty: Scalar) -> Option<Routine> {
     use Binary::*;
     Some(match (op, ty) {
-        (Add, F16x2) => |file, operands| on_pairs(file, operands, |[a, b]| a + b),
-        (Sub, F16x2) => |file, operands| on_pairs(file, operands, |[a, b]| a - b),
-        (Mul, F16x2) => |file, operands| on_pairs(file, operands, |[a, b]| a * b),
+        (Add, F16x2) => |file, operands| on_pairs(file, operands, 2, |a, b, _| a + b),
+        (Sub, F16x2) => |file, operands| on_pairs(file, operands, 2, |a, b, _| a - b),
+        (Mul, F16x2) => |file, operands| on_pairs(file, operands, 2, |a, b, _| a * b),
         (Min, _) => typed!(ty, T in numbers, lanewise!(|a: T, b: T| a.min(b))),
         (Max, _) => typed!(ty, T in numbers, lanewise!(|a: T, b: T| a.max(b))),
         (_, F32 | F64) => typed!(ty, T in [F32 f32, F64 f64], match op {
@@ -323,7 +323,7 @@ fn as_shift(op: Binary, ty: Scalar, constant: i128) -> Option<(Routine, u32)> {
 fn fma(ty: Scalar) -> Option<Routine> {
     Some(match ty {
         F16 => lanewise!(|a: f32, b: f32, c: f32| fma_of_f16(a, b, c)),
-        F16x2 => |file, operands| on_pairs(file, operands, |[a, b, c]| fma_of_f16(a, b, c)),
+        F16x2 => |file, operands| on_pairs(file, operands, 3, fma_of_f16),
         BF16 => lanewise!(|a: f32, b: f32, c: f32| fma_of_bf16(a, b, c)),
         F32 => fma_f32,
         F64 => lanewise!(|a: f64, b: f64, c: f64| a.mul_add(b, c)),

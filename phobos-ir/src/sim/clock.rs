@@ -74,7 +74,7 @@ impl Time {
 pub(super) struct Times(Vec<Time>);
 
 impl Times {
-    #[inline]
+    #[inline(always)]
     fn known_lanes(&self, stamp: &Stamp) -> Mask {
         match self.0.get(usize::from(stamp.agent)) {
             Some(time) if time.all >= stamp.epoch => ALL_LANES,
@@ -230,7 +230,7 @@ impl View {
     }
 
     /// The lanes of `stamp` whose access is not ordered before what all of `lanes` do now.
-    #[inline]
+    #[inline(always)]
     pub fn unordered(&self, stamp: &Stamp, lanes: Mask, history: &History) -> Mask {
         if stamp.lanes == 0 {
             return 0;

@@ -113,11 +113,18 @@ macro_rules! lanewise {
 pub(super) use lanewise;
 
 /// The `f16` in the low (0) or high (1) half of each lane.
-#[inline]
+#[inline(always)]
 pub(super) fn widen_f16(register: &Register, half: u32) -> [f32; LANES] {
-    let mut wide = [0.0; LANES];
-    each(|lane| f16::from_bits((register[lane] >> (16 * half)) as u16)).convert_to_f32_slice(&mut wide);
-    wide
+    each(|lane| f16_value(register[lane] >> (16 * half)))
+}
+
+/// The `f16` in the low half of a word. Unlike the library's conversion, this vectorises in place.
+#[inline(always)]
+pub(super) fn f16_value(word: u32) -> f32 {
+    let (sign, magnitude) = ((word & 0x8000) << 16, word & 0x7fff);
+    let denormal = (magnitude as i32 as f32 * const { f16::MIN_POSITIVE_SUBNORMAL.to_f32_const() }).to_bits();
+    let rebiased = (magnitude << 13).wrapping_add(if magnitude < 0x7c00 { 127 - 15 } else { 255 - 31 } << 23);
+    f32::from_bits(sign | if magnitude < 0x400 { denormal } else { rebiased })
 }
 
 #[inline]
@@ -131,18 +138,24 @@ pub(super) fn narrow_bf16(value: f32) -> u32 {
     bf16::from_f32(value).to_bits().into()
 }
 
-/// Applies `op` to both halves of `N` pairs of `f16`.
+/// Applies `op` to both halves of `count` pairs of `f16`.
 #[inline(always)]
-pub(super) fn on_pairs<const N: usize>(
+pub(super) fn on_pairs(
     file: &mut [Register],
     operands: &Operands,
-    op: impl Fn([f32; N]) -> f32,
+    count: usize,
+    op: impl Fn(f32, f32, f32) -> f32,
 ) {
-    let [low, high] = [0, 1].map(|half| {
-        let args: [_; N] = std::array::from_fn(|arg| widen_f16(&file[operands[1 + arg] as usize], half));
-        narrow_f16(&each(|lane| op(std::array::from_fn(|arg| args[arg][lane]))))
-    });
-    file[operands[0] as usize] = each(|lane| low[lane] | high[lane] << 16);
+    let mut pairs = [0; LANES];
+    for half in 0..2 {
+        let mut args = [[0.0; LANES]; 3];
+        for (arg, &slot) in args.iter_mut().zip(&operands[1..=count]) {
+            *arg = widen_f16(&file[slot as usize], half);
+        }
+        let halves = narrow_f16(&each(|lane| op(args[0][lane], args[1][lane], args[2][lane])));
+        pairs = each(|lane| pairs[lane] | halves[lane] << (16 * half));
+    }
+    file[operands[0] as usize] = pairs;
 }
 
 /// Rounds to odd, after which rounding to a 16-bit float is as good as rounding once.

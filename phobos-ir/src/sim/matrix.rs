@@ -3,9 +3,6 @@
 //! They share nothing with the compiler's layouts, where a wrong table would cancel itself. The manual
 //! calls `lane / 4` the `groupID` and `lane % 4` the `threadID_in_group`: here, `group` and `member`.
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-
 use super::block::WARPGROUP;
 use super::clock::{Stamp, Via};
 use super::fault::Outcome;
@@ -177,11 +174,9 @@ impl Turn<'_, '_> {
                 (0..8).for_each(|k| bits[first_k + k][column] = half_word(piece, 2 * k));
             }
             let mut b = [[0.0; 8]; 16];
-            if element == Scalar::F16 {
-                let halves = bits.map(|row| row.map(f16::from_bits));
-                halves.as_flattened().convert_to_f32_slice(b.as_flattened_mut());
-            } else {
-                b = bits.map(|row| row.map(|bits| f32::from_bits(u32::from(bits) << 16)));
+            for (value, &bits) in b.as_flattened_mut().iter_mut().zip(bits.as_flattened()) {
+                let bits = u32::from(bits);
+                *value = if element == Scalar::F16 { f16_value(bits) } else { f32::from_bits(bits << 16) };
             }
             accumulate(&mut self.warp.registers, &multiply(&a, &b), sums, sums, element);
         }

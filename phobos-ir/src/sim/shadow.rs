@@ -1,5 +1,7 @@
 //! Remembers who last touched each part of a memory, and decides what is a race.
 
+use std::ops::Range;
+
 use super::clock::{History, Stamp, Via, View};
 use super::lanes::{Mask, lanes_of};
 
@@ -32,7 +34,7 @@ pub(super) enum Hazard {
 type Checked = Result<(), (Hazard, Stamp)>;
 
 impl Accessor<'_> {
-    #[inline]
+    #[inline(always)]
     fn unordered(&self, earlier: &Stamp) -> Mask {
         self.view.unordered(earlier, self.lanes, self.history)
     }
@@ -44,13 +46,13 @@ impl Accessor<'_> {
     }
 
     /// Whether each lane comes after one of the lanes that made a write.
-    #[inline]
+    #[inline(always)]
     pub fn sees(&self, write: &Stamp) -> bool {
-        let sees = |lanes| self.view.unordered(write, lanes, self.history) != write.lanes;
-        write.lanes == 0 || sees(self.lanes) || lanes_of(self.lanes).all(|lane| sees(1 << lane))
+        let sees = |lane: usize| self.view.unordered(write, 1 << lane, self.history) != write.lanes;
+        write.lanes == 0 || self.unordered(write) != write.lanes || lanes_of(self.lanes).all(sees)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_proxy(&self, write: &Stamp, shared: bool) -> Checked {
         let crosses = matches!(self.stamp.via, Via::BulkCopy | Via::Wgmma) && write.via != Via::BulkCopy;
         if crosses && shared && write.lanes != 0 && !self.view.is_proxied(write, self.lanes) {
@@ -69,19 +71,25 @@ impl Accessor<'_> {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Cell {
-    write: Stamp,
-    /// What the next write must come after, besides: the latest access, and the most distant one
-    /// that the latest does not follow.
-    others: [Stamp; 2],
+struct LastWrite {
+    stamp: Stamp,
     /// Several warps stored these same bits in no order, so a reader may rely on any of them.
     repeated: bool,
 }
 
-impl Cell {
-    #[inline]
+/// What the next write must come after, besides the last: the latest other access, and the most
+/// distant one that the latest does not follow.
+type Others = [Stamp; 2];
+
+struct Cell<'a> {
+    write: &'a mut LastWrite,
+    others: &'a mut Others,
+}
+
+impl Cell<'_> {
+    #[inline(always)]
     fn note(&mut self, stamp: Stamp, by: &Accessor) {
-        let [latest, distant] = &mut self.others;
+        let [latest, distant] = &mut *self.others;
         if latest.same_moment(&stamp) {
             latest.lanes |= stamp.lanes;
             return;
@@ -97,14 +105,14 @@ impl Cell {
     /// Whether the accessor follows a strong read that saw this cell's strong write.
     fn was_observed(&self, by: &Accessor) -> bool {
         let saw = |read: &Stamp| read.via == Via::Strong && !read.wrote && by.sees(read);
-        self.write.via == Via::Strong && self.others.iter().any(saw)
+        self.write.stamp.via == Via::Strong && self.others.iter().any(saw)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, by: &Accessor, shared: bool) -> Checked {
-        let write = &self.write;
+        let write = &self.write.stamp;
         if write.lanes != 0 {
-            let repeated = self.repeated && by.history.is_running(write.block);
+            let repeated = self.write.repeated && by.history.is_running(write.block);
             if !(by.sees(write) || by.may_meet(write) || repeated || self.was_observed(by)) {
                 return Err((Hazard::Race, *write));
             }
@@ -119,13 +127,13 @@ impl Cell {
 
     #[inline]
     fn write(&mut self, by: &Accessor, shared: bool, same_bits: impl Fn() -> bool) -> Checked {
-        let earlier = self.write;
+        let earlier = self.write.stamp;
         let unordered = if by.may_meet(&earlier) { 0 } else { by.unordered(&earlier) };
-        if (unordered != 0 || self.repeated) && by.history.is_running(earlier.block) && same_bits() {
+        if (unordered != 0 || self.write.repeated) && by.history.is_running(earlier.block) && same_bits() {
             if earlier.same_moment(&by.stamp) {
-                self.write.lanes |= by.stamp.lanes;
+                self.write.stamp.lanes |= by.stamp.lanes;
             } else {
-                self.repeated = true;
+                self.write.repeated = true;
                 self.note(by.stamp, by);
             }
             return Ok(());
@@ -133,7 +141,7 @@ impl Cell {
         if unordered != 0 && !self.was_observed(by) {
             return Err((Hazard::Race, Stamp { lanes: unordered, ..earlier }));
         }
-        for other in &self.others {
+        for other in &*self.others {
             let lanes = by.unordered(other);
             if lanes != 0 && !by.may_meet(other) {
                 return Err((Hazard::Race, Stamp { lanes, ..*other }));
@@ -148,7 +156,7 @@ impl Cell {
         if strong && earlier.via != Via::Strong && earlier.lanes != 0 {
             self.others[1] = earlier;
         }
-        (self.write, self.repeated) = (by.stamp, false);
+        *self.write = LastWrite { stamp: by.stamp, repeated: false };
         Ok(())
     }
 }
@@ -157,7 +165,24 @@ impl Cell {
 struct Page {
     number: usize,
     cell_shift: u32,
-    cells: Vec<Cell>,
+    writes: Vec<LastWrite>,
+    /// Empty while no cell has been read or written twice, as with most of a kernel's output.
+    others: Vec<Others>,
+}
+
+impl Page {
+    #[inline(always)]
+    fn cell(&mut self, index: usize) -> Cell<'_> {
+        if self.others.is_empty() {
+            self.others = vec![Others::default(); self.writes.len()];
+        }
+        Cell { write: &mut self.writes[index], others: &mut self.others[index] }
+    }
+}
+
+/// Repeats each cell, to make it several narrower ones.
+fn split<T: Copy>(cells: &[T], shift: u32) -> Vec<T> {
+    (0..cells.len() << shift).map(|index| cells[index >> shift]).collect()
 }
 
 pub(super) struct Shadow {
@@ -177,9 +202,9 @@ impl Shadow {
         self.pages.drain(..).for_each(|page| self.places[page.number] = 0);
     }
 
-    /// The cells of an aligned access of up to [`PIECE`] bytes, and the bytes in each.
-    #[inline]
-    fn cells(&mut self, at: usize, bytes: usize) -> (&mut [Cell], usize) {
+    /// The page and cells of an aligned access of up to [`PIECE`] bytes.
+    #[inline(always)]
+    fn cells(&mut self, at: usize, bytes: usize) -> (&mut Page, Range<usize>) {
         let (number, shift) = (at / PAGE_BYTES, bytes.trailing_zeros());
         let place = self.places[number] as usize;
         if place == 0 || self.pages[place - 1].cell_shift > shift {
@@ -187,37 +212,48 @@ impl Shadow {
         }
         let page = &mut self.pages[self.places[number] as usize - 1];
         let first = (at % PAGE_BYTES) >> page.cell_shift;
-        (&mut page.cells[first..first + (bytes >> page.cell_shift)], 1 << page.cell_shift)
+        let cells = first..first + (bytes >> page.cell_shift);
+        (page, cells)
     }
 
     #[cold]
     fn refine(&mut self, number: usize, cell_shift: u32) {
-        let count = PAGE_BYTES >> cell_shift;
         if let Some(place) = self.places[number].checked_sub(1) {
             let page = &mut self.pages[place as usize];
-            let cells = (0..count).map(|cell| page.cells[cell >> (page.cell_shift - cell_shift)]).collect();
-            *page = Page { number, cell_shift, cells };
+            let by = page.cell_shift - cell_shift;
+            *page =
+                Page { number, cell_shift, writes: split(&page.writes, by), others: split(&page.others, by) };
         } else {
-            self.pages.push(Page { number, cell_shift, cells: vec![Cell::default(); count] });
+            let writes = vec![LastWrite::default(); PAGE_BYTES >> cell_shift];
+            self.pages.push(Page { number, cell_shift, writes, others: Vec::new() });
             self.places[number] = self.pages.len() as u32;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, at: usize, bytes: usize, by: &Accessor) -> Checked {
         let shared = self.shared;
-        self.cells(at, bytes).0.iter_mut().try_for_each(|cell| cell.read(by, shared))
+        let (page, cells) = self.cells(at, bytes);
+        for index in cells {
+            page.cell(index).read(by, shared)?;
+        }
+        Ok(())
     }
 
     /// `change` has the bytes before and after, for a write that may repeat another.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, at: usize, bytes: usize, change: Option<[&[u8]; 2]>, by: &Accessor) -> Checked {
         let shared = self.shared;
-        let (cells, width) = self.cells(at, bytes);
-        cells.iter_mut().enumerate().try_for_each(|(index, cell)| {
-            let same =
-                |[old, new]: [&[u8]; 2]| old[index * width..][..width] == new[index * width..][..width];
-            cell.write(by, shared, || change.is_some_and(same))
-        })
+        let (page, cells) = self.cells(at, bytes);
+        let width = 1 << page.cell_shift;
+        for (part, index) in cells.enumerate() {
+            if page.others.is_empty() && page.writes[index].stamp.lanes == 0 {
+                page.writes[index].stamp = by.stamp;
+                continue;
+            }
+            let same = |[old, new]: [&[u8]; 2]| old[part * width..][..width] == new[part * width..][..width];
+            page.cell(index).write(by, shared, || change.is_some_and(same))?;
+        }
+        Ok(())
     }
 }

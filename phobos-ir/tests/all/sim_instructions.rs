@@ -82,6 +82,9 @@ fn floats_round_once() {
     check("i32(a != b) + 2 * i32(a <= c)", &all, |a, b, c| i32::from(a != b) + 2 * i32::from(a <= c));
     check("f64(a) * f64(b)", &all, |a, b, _| f64::from(a) * f64::from(b));
     check("bf16(a)", &all, |a, _, _| bf16::from_f32(a));
+    check("f32(a)", &Vec::from_iter((0..=u16::MAX).map(|bits| [f16::from_bits(bits); 3])), |a, _, _| {
+        a.to_f32()
+    });
     // Just past a tie, by less than an `f32` holds.
     let past_tie = [[1.0 + 2f64.powi(-11) + 2f64.powi(-40); 3]];
     check("f16(a)", &past_tie, |_, _, _| f16::from_bits(0x3c01));
