@@ -11,6 +11,7 @@ mod elaborate;
 pub mod env;
 #[doc(hidden)]
 pub mod ir;
+mod layout;
 #[doc(hidden)]
 pub mod passes;
 mod program;

@@ -15,7 +15,7 @@ pub fn ptx_of(code: Code) -> String {
 }
 
 /// ptxas's report, or `None` if there is no ptxas. Any warning or note fails the test.
-fn assemble(name: &str, ptx: &str, chip: Chip) -> Option<String> {
+pub fn assemble(name: &str, ptx: &str, chip: Chip) -> Option<String> {
     let ptxas = env::var_os("PHOBOS_TEST_PTXAS")?;
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("k.ptx"), ptx).unwrap();

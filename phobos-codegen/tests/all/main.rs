@@ -9,6 +9,8 @@ mod compiler;
 mod device;
 mod environment;
 #[cfg(feature = "mlir")]
+mod tiles;
+#[cfg(feature = "mlir")]
 mod values;
 
 use phobos_codegen::Compiler;

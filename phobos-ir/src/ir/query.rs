@@ -1,6 +1,7 @@
-//! Questions that passes ask of any op.
+//! Questions that passes ask of any op or value.
 
-use super::{Base, Local, Op, Place, Shared};
+use super::{Base, Inst, Kernel, Local, Op, Place, Shared, Value, ValueInfo};
+use crate::Span;
 
 impl Op {
     /// The places that the op names, in the order of their offsets among its args.
@@ -54,5 +55,25 @@ impl Op {
     /// Whether control never reaches what follows the op.
     pub(crate) fn is_jump(&self) -> bool {
         matches!(self, Op::Break(_) | Op::Continue(_) | Op::Return)
+    }
+}
+
+impl Inst {
+    /// An instruction with no args, results or blocks.
+    pub(crate) fn bare(op: Op, span: Span) -> Inst {
+        Inst { op, args: Vec::new(), results: Vec::new(), blocks: Vec::new(), span }
+    }
+}
+
+impl Kernel {
+    /// Whether an instruction takes or gives a tile.
+    pub(crate) fn handles_tiles(&self, inst: &Inst) -> bool {
+        inst.args.iter().chain(&inst.results).any(|&value| self.values[value].ty.shape.is_some())
+    }
+
+    /// The value of an integer or `bool` that is known at compile time.
+    pub(crate) fn known(&self, value: Value) -> Option<i128> {
+        let ValueInfo { ty, constant, .. } = self.values[value];
+        constant.filter(|_| !ty.element.is_float()).map(|bits| ty.element.integer(bits))
     }
 }

@@ -1,9 +1,14 @@
 //! Takes a kernel from tile IR to final thread IR. `docs/compiler.md` describes each pass.
 
+mod announce;
+mod barriers;
 mod chip_check;
 mod contract;
 mod dead_code;
+mod forward;
 mod shared_memory;
+mod tiles;
+mod uniformity;
 
 use crate::ir::{Kernel, Level, verify};
 use crate::{Chip, Diagnostic, env};
@@ -13,8 +18,13 @@ type Pass = fn(&mut Kernel) -> Result<(), Diagnostic>;
 const PASSES: &[(&str, Pass)] = &[
     ("the front end", |kernel| verify(kernel, Level::Tile)),
     ("the chip check", chip_check::run),
+    ("forwarding", forward::run),
     ("dead code removal", dead_code::run),
+    ("uniformity", announce::run),
+    ("tile lowering", tiles::run),
     ("shared memory placement", shared_memory::run),
+    ("barriers", barriers::run),
+    ("dead code removal", dead_code::run),
     ("the contract", contract::run),
 ];
 

@@ -1,5 +1,7 @@
 //! The integration tests of this crate, in one binary.
 
+mod passes;
 mod sim;
 mod sim_faults;
 mod sim_instructions;
+mod tiles;

@@ -1,0 +1,17 @@
+// C = A B in f16, summed in f32. `@aligned` promises rows of whole 16-byte pieces, so that every load is
+// an asynchronous copy of that size.
+@autotune(BM in [128, 64, 256], BN in [128, 64, 256], BK in [32, 64])
+@launch(256)
+@grid(ceil_div(M, BM), ceil_div(N, BN))
+@aligned(K = 8, N = 8)
+@tensorcore
+@dynshared
+kernel gemm_f16(A: tensor<f16>[M, K], B: tensor<f16>[K, N], C: tensor<f16>[M, N]) {
+  let top = ctx.block.x * BM
+  let left = ctx.block.y * BN
+  var total: tile<f32>[BM, BN] = 0.0
+  for k in range(0, K, BK) {
+    total += dot(A[top :+ BM, k :+ BK], B[k :+ BK, left :+ BN])
+  }
+  C[top :+ BM, left :+ BN] = total
+}

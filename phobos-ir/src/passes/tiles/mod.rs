@@ -1,0 +1,119 @@
+//! Lowers tiles to the scalars that each thread holds.
+//!
+//! [`plan`] settles every layout before anything is emitted, so a tile changes layout only where two
+//! needs really differ. The other modules each lower one kind of op.
+
+mod dot;
+mod emit;
+mod lower;
+mod pipeline;
+mod plan;
+mod reduce;
+mod scratch;
+mod window;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::shared_memory;
+use crate::Diagnostic;
+use crate::ir::{Builder, Kernel, Local, Value, walk};
+use crate::layout::{Index, Layout, transpose};
+use plan::{Plan, Staging};
+use scratch::Scratch;
+
+/// Buffers for each operand of a pipelined loop, unless the kernel asks otherwise.
+const DEFAULT_BUFFERS: u32 = 3;
+
+/// More buffers than this hide no more latency.
+const MOST_BUFFERS: u32 = 8;
+
+pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
+    let mut has_tiles = false;
+    walk(&kernel.body, &mut |inst| has_tiles |= kernel.handles_tiles(inst));
+    if !has_tiles {
+        return Ok(());
+    }
+    let plan = Plan::new(kernel)?;
+    let asked = kernel.attributes.pipeline_depth;
+    let mut buffers = if asked == Some(1) { 0 } else { asked.unwrap_or(DEFAULT_BUFFERS).min(MOST_BUFFERS) };
+    // Each try has fewer buffers. If even the last does not fit, placement will say so.
+    let (lowered, used) = loop {
+        let (mut lowered, used) = lower(kernel, &plan, buffers);
+        if used == 0 || shared_memory::run(&mut lowered).is_ok() {
+            break (lowered, used);
+        }
+        buffers = used - 1;
+    };
+    if let Some(asked) = asked.filter(|&asked| asked > used.max(1)) {
+        let (name, chip) = (&kernel.contract.name, kernel.contract.chip);
+        let cause = match used {
+            _ if buffers < asked.min(MOST_BUFFERS) => "no more fit in shared memory",
+            0 => "no `for` loop has a load that feeds only a `dot` and can be issued early",
+            MOST_BUFFERS => "that is the limit",
+            _ => "its loads pass through registers, which more buffers do not help",
+        };
+        log::warn!("`{name}` has {} of the {asked} buffers of its @pipeline on {chip}: {cause}", used.max(1));
+    }
+    *kernel = lowered;
+    Ok(())
+}
+
+/// Returns the thread IR, and the most buffers that one of its loops has for an operand.
+fn lower(kernel: &Kernel, plan: &Plan, buffers: u32) -> (Kernel, u32) {
+    let mut lowered = kernel.clone();
+    let mut lowering = Lowering {
+        b: Builder::new(&mut lowered),
+        plan,
+        buffers_allowed: buffers,
+        buffers_used: 0,
+        scalars: HashMap::new(),
+        tiles: HashMap::new(),
+        locals: HashMap::new(),
+        staged: HashMap::new(),
+        patterns: HashMap::new(),
+    };
+    lowering.block(&kernel.body);
+    let used = lowering.buffers_used;
+    lowering.b.finish();
+    (lowered, used)
+}
+
+/// One thread's share of a tile, by register. Those past the tile's edge hold anything.
+#[derive(Clone)]
+struct Tile {
+    layout: Rc<Layout>,
+    values: Vec<Value>,
+}
+
+impl Tile {
+    fn from_fn(layout: Rc<Layout>, element: impl FnMut(Index) -> Value) -> Tile {
+        Tile { values: layout.registers().map(element).collect(), layout }
+    }
+
+    fn at(&self, index: Index) -> Value {
+        self.values[self.layout.register_of(index)]
+    }
+
+    fn map(&self, change: impl FnMut(Value) -> Value) -> Tile {
+        Tile { layout: self.layout.clone(), values: self.values.iter().copied().map(change).collect() }
+    }
+
+    fn transposed(&self) -> Tile {
+        Tile::from_fn(self.layout.transposed().into(), |index| self.at(transpose(index)))
+    }
+}
+
+struct Lowering<'k> {
+    b: Builder<'k>,
+    plan: &'k Plan<'k>,
+    /// With none, no loop is pipelined.
+    buffers_allowed: u32,
+    buffers_used: u32,
+    /// What stands for the results of `TileScalar`. Other scalars keep their values.
+    scalars: HashMap<Value, Value>,
+    tiles: HashMap<Value, Tile>,
+    locals: HashMap<Local, Vec<Local>>,
+    staged: HashMap<(Value, Staging), Scratch>,
+    patterns: HashMap<(window::Window, Rc<Layout>), u32>,
+}

@@ -1,0 +1,220 @@
+//! Loads and stores of tiles, through a window on a strided matrix.
+//!
+//! Accesses are as wide as the layout's runs. Where only the launch can tell whether the matrix is aligned
+//! for that, the block tests it and takes a wide route or a narrow one.
+
+use std::rc::Rc;
+
+use super::emit::runs;
+use super::scratch::Scratch;
+use super::{Lowering, Tile};
+use crate::ir::{
+    Access, Address, Base, Binary, Compare, Footprint, Local, Op, Place, Scalar, TileView, Usage, Value,
+};
+use crate::layout::{COLUMNS, Index, Layout, ROWS, VECTOR_BYTES, coordinate};
+
+/// The narrowest `CopyAsync`, in bytes.
+const LEAST_COPY: u32 = 4;
+
+/// A [`TileView`] with its args.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Window {
+    view: TileView,
+    element: Scalar,
+    offset: Value,
+    strides: [Value; 2],
+    first: [Value; 2],
+    extents: [Value; 2],
+}
+
+impl Window {
+    pub fn new(view: TileView, args: &[Value], element: Scalar) -> Window {
+        let pair = |at: usize| [args[at], args[at + 1]];
+        Window { view, element, offset: args[0], strides: pair(1), first: pair(3), extents: pair(5) }
+    }
+}
+
+/// A window as one thread sees it, in one layout.
+#[derive(Clone, Copy)]
+struct Cursor {
+    window: Window,
+    /// Of the thread's first register.
+    address: Address,
+    /// That register's row and column in the matrix.
+    position: [Value; 2],
+}
+
+/// The widths of an access, in elements.
+struct Widths {
+    narrow: u32,
+    wide: u32,
+    /// Whether the wide one may be used.
+    aligned: Value,
+}
+
+impl Lowering<'_> {
+    /// The window on the whole of a variable that lives in shared memory.
+    pub(super) fn home(&mut self, local: Local) -> Option<Window> {
+        let info = &self.b.kernel.locals[local];
+        let (home, element, [rows, columns]) = (info.home?, info.ty.element, info.ty.shape?);
+        let view =
+            TileView { place: Place { base: Base::Shared(home), displacement: 0 }, masked: [false; 2] };
+        let args =
+            [0, columns * element.bytes(), element.bytes(), 0, 0, rows, columns].map(|arg| self.int(arg));
+        Some(Window::new(view, &args, element))
+    }
+
+    pub(super) fn touch_window(&mut self, window: Window, layout: &Rc<Layout>, usage: Usage) {
+        // A copy reads what its owner writes, so only a layout without copies keeps to its own elements.
+        let owner = self.is_owner(layout);
+        let next = self.patterns.len() as u32;
+        let pattern =
+            self.b.known(owner).map(|_| *self.patterns.entry((window, layout.clone())).or_insert(next));
+        let footprint = Footprint { base: window.view.place.base, usage, managed: true, pattern };
+        self.b.effect(Op::Touch(vec![footprint]), &[]);
+    }
+
+    pub(super) fn load(&mut self, window: Window, layout: Rc<Layout>) -> Tile {
+        let (cursor, Widths { narrow, wide, aligned }) = self.open(window, &layout);
+        let route = |width| {
+            let layout = &layout;
+            move |this: &mut Self| this.load_runs(cursor, layout, width)
+        };
+        Tile { values: self.choose(aligned, route(wide), route(narrow)), layout }
+    }
+
+    pub(super) fn store(&mut self, window: Window, tile: &Tile) {
+        let layout = &*tile.layout;
+        self.write_by_width(window, layout, |this, cursor, width| {
+            for (register, index) in runs(layout, width) {
+                let (address, inside) = this.locate(cursor, index);
+                let within = this.is_within(layout, index, layout.shape);
+                let wanted = this.b.binary(Binary::And, within, inside);
+                let (values, bytes) =
+                    (&tile.values[register..][..width as usize], width * window.element.bytes());
+                this.when(wanted, |this| this.b.store(address, values, bytes, Access::Plain));
+            }
+        });
+    }
+
+    /// Starts copying a tile of a tensor to shared memory. What is too narrow for that is copied at once.
+    pub(super) fn copy_async(&mut self, window: Window, layout: &Rc<Layout>, to: &Scratch) {
+        self.write_by_width(window, layout, |this, cursor, width| {
+            let bytes = width * window.element.bytes();
+            if bytes < LEAST_COPY {
+                let values = this.load_runs(cursor, layout, width);
+                return this.write_runs(to, &Tile { layout: layout.clone(), values });
+            }
+            let targets = this.spread(to, &layout.threads);
+            for (_, index) in runs(layout, width) {
+                let (target, (source, inside)) = (this.reach(&targets, index), this.locate(cursor, index));
+                let mut args = vec![target.offset, source.offset];
+                args.extend(this.b.known(inside).is_none_or(|is| is == 0).then_some(inside));
+                let copy = Op::CopyAsync { to: target.place, from: source.place, bytes };
+                let within = this.is_within(layout, index, layout.shape);
+                this.when(within, |this| this.b.effect(copy, &args));
+            }
+        });
+    }
+
+    /// Has the owners of a layout's elements run `write`, with the width that the window allows.
+    fn write_by_width(&mut self, window: Window, layout: &Layout, write: impl Fn(&mut Self, Cursor, u32)) {
+        let (cursor, Widths { narrow, wide, aligned }) = self.open(window, layout);
+        let route = |width| {
+            let write = &write;
+            move |this: &mut Self| {
+                write(this, cursor, width);
+                Vec::new()
+            }
+        };
+        let owner = self.is_owner(layout);
+        self.when(owner, |this| drop(this.choose(aligned, route(wide), route(narrow))));
+    }
+
+    fn load_runs(&mut self, cursor: Cursor, layout: &Layout, width: u32) -> Vec<Value> {
+        let (element, count) = (cursor.window.element, width as usize);
+        let mut values = Vec::new();
+        for (_, index) in runs(layout, width) {
+            let (address, inside) = self.locate(cursor, index);
+            let within = self.is_within(layout, index, layout.shape);
+            let wanted = self.b.binary(Binary::And, within, inside);
+            let load = |this: &mut Self| {
+                this.b.load(address, element, count, width * element.bytes(), Access::Plain)
+            };
+            values.extend(self.or_zeros(wanted, (element, count), load));
+        }
+        values
+    }
+
+    fn open(&mut self, window: Window, layout: &Layout) -> (Cursor, Widths) {
+        let corner = self.offset_by(
+            Address { place: window.view.place, offset: window.offset },
+            &window,
+            window.first,
+        );
+        let own = self.position(layout);
+        let position = [ROWS, COLUMNS].map(|axis| self.b.binary(Binary::Add, window.first[axis], own[axis]));
+        let cursor = Cursor { window, address: self.offset_by(corner, &window, own), position };
+        (cursor, self.widths(&window, corner, layout))
+    }
+
+    fn offset_by(&mut self, address: Address, window: &Window, [rows, columns]: [Value; 2]) -> Address {
+        let address = self.b.advance(address, rows, window.strides[ROWS]);
+        self.b.advance(address, columns, window.strides[COLUMNS])
+    }
+
+    /// The address of a register, and whether it lies in the matrix.
+    fn locate(&mut self, Cursor { window, address, position }: Cursor, index: Index) -> (Address, Value) {
+        let distance = [ROWS, COLUMNS].map(|axis| self.int(coordinate(index, axis)));
+        let mut inside = self.truth(true);
+        for axis in [ROWS, COLUMNS].into_iter().filter(|&axis| window.view.masked[axis]) {
+            // Without its sign, a position before the matrix is past it.
+            let at = self.b.binary(Binary::Add, position[axis], distance[axis]);
+            let [at, extent] = [at, window.extents[axis]].map(|value| self.b.convert(value, Scalar::U32));
+            let fits = self.b.compare(Compare::Lt, at, extent);
+            inside = self.b.binary(Binary::And, inside, fits);
+        }
+        (self.offset_by(address, &window, distance), inside)
+    }
+
+    fn widths(&mut self, window: &Window, corner: Address, layout: &Layout) -> Widths {
+        let size = window.element.bytes();
+        let base = self.b.address(corner.place.base);
+        let contiguous =
+            self.b.known(window.strides[COLUMNS]) == Some(size.into()) && window.element != Scalar::Bool;
+        let most = if contiguous {
+            (layout.run() * size).min(self.b.alignment(base)).min(VECTOR_BYTES)
+        } else {
+            size
+        };
+
+        // What a run's bytes must divide, each with the bytes that one unit of it stands for.
+        let mut terms = vec![(self.b.binary_int(Binary::Add, corner.offset, corner.place.displacement), 1)];
+        if layout.shape[ROWS] > 1 {
+            terms.push((window.strides[ROWS], 1));
+        }
+        if window.view.masked[COLUMNS] {
+            terms.extend([(window.first[COLUMNS], size), (window.extents[COLUMNS], size)]);
+        }
+        let values = &self.b.kernel.values;
+        let sure = |&(value, unit): &(Value, u32)| (unit << values[value].zero_bits.min(4)).max(size);
+        let narrow = terms.iter().map(sure).fold(most, u32::min);
+        let wide =
+            terms.iter().filter(|term| values[term.0].constant.is_some()).map(sure).fold(most, u32::min);
+        terms.retain(|term| sure(term) < wide);
+
+        let zero = self.int(0);
+        let mut excess = zero;
+        for (value, unit) in terms {
+            let value = self.b.convert(value, Scalar::I32);
+            let low_bits = self.b.binary_int(Binary::And, value, (wide / unit - 1).into());
+            excess = self.b.binary(Binary::Or, excess, low_bits);
+        }
+        let elements = |bytes: u32| (bytes / size).max(1);
+        Widths {
+            narrow: elements(narrow),
+            wide: elements(wide),
+            aligned: self.b.compare(Compare::Eq, excess, zero),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The values of tile kernels, in the simulator. `phobos-codegen` runs the same cases on a card.
+
+mod case;
+pub mod examples;
+mod ops;
+
+use phobos_ir::Chip;
+use phobos_ir::device::Code;
+use phobos_ir::sim::Simulator;
+
+fn check(cases: Vec<case::Case>, chips: &[Chip]) {
+    for (seed, case) in (0..).zip(cases) {
+        for &chip in chips {
+            let kernel = case.request.lower(chip).unwrap_or_else(|error| panic!("{}: {error}", case.name));
+            case.check(&Simulator::new(chip).seed(seed), &Code::Ir(kernel.into()));
+        }
+    }
+}
+
+macro_rules! tests {
+    ($module:ident on $chips:expr => $($name:ident),*) => {$(
+        #[test]
+        fn $name() {
+            check($module::$name(), &$chips);
+        }
+    )*};
+}
+
+tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => saxpy, gemm, gemm_f16, softmax, attention, rows);
+tests!(ops on [Chip::SM_75, Chip::SM_80] => products, chains);
+tests!(ops on [Chip::SM_90] => windows, reductions, rearrangements, orderings);
