@@ -222,8 +222,8 @@ impl<'k> Graph<'k> {
             || (step.count_ones() == 1 && self.zero_bits(end) >= step.trailing_zeros());
         match self.largest(first) {
             Some(largest) if whole_steps && largest < step => 0,
-            _ if self.zero_bits(end) >= LANES.ilog2() => ALL & !PLAIN,
-            _ => ALL,
+            _ if self.known(end).is_some_and(|end| end % i128::from(LANES) != 0) => ALL,
+            _ => ALL & !PLAIN,
         }
     }
 

@@ -111,7 +111,8 @@ fn undefined_arithmetic_counts_in_active_lanes_only() {
 
 #[test]
 fn a_collective_with_part_of_a_warp() {
-    let body = "if t < 32 - i32(BUG) { y[t] = shuffle_xor(t, 1) } // !";
+    // The first shuffle changes nothing, but hides the divergence from the compiler.
+    let body = "if shuffle(t, t) < 32 - i32(BUG) { y[t] = shuffle_xor(t, 1) } // !";
     kernel(64, body).gives([1, 0, 3, 2]).or_fails("needs the whole warp");
 }
 
@@ -136,8 +137,14 @@ fn a_deadlock_names_every_waiting_warp() {
 
 #[test]
 fn warps_that_have_exited_count_as_arrived() {
+    // The compiler refuses a barrier that it can tell a warp skips. So the warps read `s[0]` in turn.
     let body = "shared s: tensor<i32>[64]
-        if ctx.warp == 1 {
+        if ctx.warp == 1 { barrier(1, 64) }
+        if ctx.lane == 0 { s[0] = ctx.warp }
+        sync_warp()
+        let leaves = s[0] == 1
+        if ctx.warp == 0 { barrier(1, 64) }
+        if leaves {
           s[t] = t
           return
         }

@@ -23,8 +23,9 @@ const UNIFORM: [&str; 9] = [
     "if sum(X[0 :+ 4, 0 :+ 64]) > 0.0 { OP }",
 ];
 
-/// Control that is the same within each warp.
-const BY_WARP: [&str; 8] = [
+/// Control that is the same within each warp, or may well be.
+const BY_WARP: [&str; 9] = [
+    "for i in range(ctx.thread, n, 128) { OP }",
     "if ctx.warp == 0 { OP }",
     "if ctx.thread < 64 { OP }",
     "if (ctx.block.x * 128 + ctx.thread) / 32 >= n { return }; OP",
@@ -39,7 +40,7 @@ const BY_LANE: [&str; 7] = [
     "if ctx.lane < 16 { OP }",
     "if elect() { OP }",
     "if ctx.thread >= n { return }; OP",
-    "for i in range(ctx.lane, n, 32) { OP }",
+    "for i in range(ctx.lane, 40, 32) { OP }",
     "for i in range(0, n) { OP; if i == ctx.lane { break } }",
     "for i in range(0, n) { if i == ctx.lane { continue }; OP }",
     "var go = true; while go { OP; if ctx.lane / 8 == n { go = false } }",
