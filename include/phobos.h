@@ -96,6 +96,12 @@ typedef struct phobos_error phobos_error;
 // apply in this order: penalties, top-k, top-p, min-p, temperature.
 typedef struct phobos_generate_options phobos_generate_options;
 
+// A kernel compiled for one chip: PTX for the CUDA driver, and what a launch must satisfy.
+typedef struct phobos_kernel phobos_kernel;
+
+// What to compile: `.ph` source, which of its kernels, and the settings of its constants.
+typedef struct phobos_kernel_request phobos_kernel_request;
+
 // Settings for phobos_model_load, which checks their ranges.
 typedef struct phobos_load_options phobos_load_options;
 
@@ -166,6 +172,59 @@ void phobos_generate_options_set_max_tokens(phobos_generate_options *options, si
 phobos_error *phobos_generate_options_add_stop(phobos_generate_options *options,
                                                const char *text,
                                                size_t length);
+
+// A request for the source in a file, which is read when it is compiled. Imports are relative to it.
+phobos_error *phobos_kernel_request_from_file(const char *path,
+                                              size_t length,
+                                              phobos_kernel_request **request);
+
+// A request for source in memory, which is copied. Errors call it `name`, and it imports as a file of that
+// name would.
+phobos_error *phobos_kernel_request_from_text(const char *name,
+                                              size_t name_length,
+                                              const char *source,
+                                              size_t source_length,
+                                              phobos_kernel_request **request);
+
+void phobos_kernel_request_free(phobos_kernel_request *request);
+
+// Chooses a kernel by name, which source with several needs.
+phobos_error *phobos_kernel_request_set_kernel(phobos_kernel_request *request,
+                                               const char *name,
+                                               size_t length);
+
+// Sets a `param` or an `@autotune` constant to a number, a bool, a type or the path of a `.ph` file.
+phobos_error *phobos_kernel_request_set_constant(phobos_kernel_request *request,
+                                                 const char *name,
+                                                 size_t name_length,
+                                                 const char *value,
+                                                 size_t value_length);
+
+// Caches the compiled kernel in this folder; an empty path turns caching off. The default is
+// PHOBOS_KERNEL_CACHE_DIR, or else ~/.phobos/kernel-cache.
+phobos_error *phobos_kernel_request_set_cache_dir(phobos_kernel_request *request,
+                                                  const char *path,
+                                                  size_t length);
+
+// Compiles a kernel for `chip`: "sm_75", "sm_80", "sm_86", "sm_89", "sm_90" or "sm_120". It needs no GPU.
+// A fault in the source is PHOBOS_ERROR_COMPILE, and its message shows the line. A library built without
+// the compiler gives only kernels in the cache, and PHOBOS_ERROR_UNSUPPORTED for others.
+phobos_error *phobos_kernel_compile(const phobos_kernel_request *request,
+                                    const char *chip,
+                                    size_t length,
+                                    phobos_kernel **kernel);
+
+void phobos_kernel_free(phobos_kernel *kernel);
+
+// The PTX, ready for cuModuleLoadData.
+const char *phobos_kernel_ptx(const phobos_kernel *kernel, size_t *length);
+
+// The name of the kernel's function in the PTX, for cuModuleGetFunction.
+const char *phobos_kernel_entry(const phobos_kernel *kernel, size_t *length);
+
+// The launch contract as JSON: "threads" to a block, dynamic "shared_bytes", and the function's arguments,
+// which are the "parameters" (a tensor is one pointer) and then the "extents".
+const char *phobos_kernel_contract(const phobos_kernel *kernel, size_t *length);
 
 // The defaults, which each setter names.
 phobos_load_options *phobos_load_options_new(void);

@@ -9,6 +9,7 @@
 mod boundary;
 mod error;
 mod generate;
+mod kernel;
 mod model;
 mod session;
 

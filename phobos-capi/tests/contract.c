@@ -1,4 +1,5 @@
-// Holds the library to what its header promises. Takes the path of a tiny model.
+// Holds the library to what its header promises. Takes the path of a tiny model, and an empty folder
+// for the kernel cache unless the library was built without the compiler.
 #include <assert.h>
 #include <phobos.h>
 #include <stdio.h>
@@ -106,7 +107,42 @@ static void generate(phobos_model *model) {
     // `other` is still alive at exit, which is allowed.
 }
 
+static const char KERNELS[] = "param THREADS = 32\n"
+                              "@launch(THREADS)\n"
+                              "kernel fill(x: tensor<f32>[N]) { x[ctx.thread] = 1.0 }\n"
+                              "kernel broken(x: tensor<f32>[N]) { x[0] = missing }\n";
+
+static void compile(const char *cache) {
+    phobos_kernel_request *request;
+    phobos_kernel *kernel;
+    WORKS(phobos_kernel_request_from_file(TEXT("/absent.ph"), &request));
+    FAILS(phobos_kernel_compile(request, TEXT("sm_90"), &kernel), PHOBOS_ERROR_COMPILE, "/absent.ph");
+    phobos_kernel_request_free(request);
+
+    WORKS(phobos_kernel_request_from_text(TEXT("two.ph"), TEXT(KERNELS), &request));
+    WORKS(phobos_kernel_request_set_cache_dir(request, cache, cache ? strlen(cache) : 0));
+    WORKS(phobos_kernel_request_set_kernel(request, TEXT("broken")));
+    FAILS(phobos_kernel_compile(request, TEXT("sm_90"), &kernel), PHOBOS_ERROR_COMPILE, "two.ph:4");
+    FAILS(phobos_kernel_compile(request, TEXT("sm_1"), &kernel), PHOBOS_ERROR_INVALID_ARGUMENT, "sm_1");
+    WORKS(phobos_kernel_request_set_kernel(request, TEXT("fill")));
+    WORKS(phobos_kernel_request_set_constant(request, TEXT("THREADS"), TEXT("96")));
+    if (cache) {
+        WORKS(phobos_kernel_compile(request, TEXT("sm_75"), &kernel));
+        const char *ptx = phobos_kernel_ptx(kernel, NULL);
+        assert(strstr(ptx, ".target sm_75") && strstr(ptx, ".entry ph_fill("));
+        assert(!strcmp(phobos_kernel_entry(kernel, NULL), "ph_fill"));
+        assert(strstr(phobos_kernel_contract(kernel, NULL), "\"threads\":96"));
+    } else {
+        FAILS(phobos_kernel_compile(request, TEXT("sm_75"), &kernel), PHOBOS_ERROR_UNSUPPORTED, "fill");
+    }
+    phobos_kernel_free(kernel);
+    phobos_kernel_request_free(request);
+}
+
 static void pass_null(void) {
+    phobos_kernel *kernel;
+    FAILS(phobos_kernel_compile(NULL, TEXT("sm_90"), &kernel), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
+    assert(!phobos_kernel_ptx(kernel, NULL));
     phobos_session *session;
     const char *piece;
     FAILS(phobos_session_new(NULL, &session), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
@@ -124,8 +160,9 @@ static void pass_null(void) {
 }
 
 int main(int argc, char **argv) {
-    assert(argc == 2 && strchr(phobos_version(), '.'));
+    assert(argc >= 2 && strchr(phobos_version(), '.'));
     generate(load(argv[1], argv[0]));
+    compile(argv[2]);
     pass_null();
     return 0;
 }

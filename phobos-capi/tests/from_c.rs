@@ -11,6 +11,7 @@ use std::{env, fs};
 use phobos_nn::{GenerateOptions, Message, Model};
 
 const TINY_MODEL: &str = "phobos-nn/tests/data/llama.gguf";
+const ODD_NAMES: [&[u8]; 2] = ["模型 é".as_bytes(), b"not \xFF UTF-8"];
 
 fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
@@ -35,13 +36,13 @@ fn compiler(name: &str) -> Command {
 }
 
 /// Compiles a program into `folder`, against a library and those that it needs.
-fn build(source: &str, folder: &Path, against: &str, needs: &[&str]) -> PathBuf {
+fn build(source: &str, folder: &Path, against: &str, needs: &str) -> PathBuf {
     let program = folder.join("program");
     run(compiler("cc")
         .arg("-std=c99")
         .arg(in_repository(source))
         .arg(library(against))
-        .args(needs)
+        .args(needs.split_whitespace())
         .arg("-o")
         .arg(&program));
     program
@@ -85,16 +86,18 @@ fn the_library_exports_the_headers_functions_and_nothing_else() {
 #[test]
 fn the_library_keeps_the_headers_promises() {
     let folder = tempfile::tempdir().unwrap();
-    let program = build("phobos-capi/tests/contract.c", folder.path(), "libphobos.so", &[]);
-    run(Command::new(program).arg(in_repository(TINY_MODEL)));
+    let program = build("phobos-capi/tests/contract.c", folder.path(), "libphobos.so", "");
+    let cache = cfg!(feature = "jit").then(|| folder.path().join(OsStr::from_bytes(&ODD_NAMES.concat())));
+    run(Command::new(program).arg(in_repository(TINY_MODEL)).args(&cache));
+    assert!(cache.is_none_or(|cache| cache.join("sm_75").read_dir().unwrap().count() > 0));
 }
 
 #[test]
 fn the_example_answers_with_a_model_under_any_path() {
     let root = tempfile::tempdir().unwrap();
-    let program = build("examples/c/chat.c", root.path(), "libphobos.so", &[]);
+    let program = build("examples/c/chat.c", root.path(), "libphobos.so", "");
     let expected = answer(&in_repository(TINY_MODEL), "Hello é");
-    for name in ["模型 é".as_bytes(), b"not \xFF UTF-8"].map(OsStr::from_bytes) {
+    for name in ODD_NAMES.map(OsStr::from_bytes) {
         let folder = root.path().join(name);
         let model = folder.join(name).with_extension("gguf");
         fs::create_dir(&folder).unwrap();
@@ -110,15 +113,21 @@ fn the_example_answers_with_a_real_model() {
         return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
     };
     let folder = tempfile::tempdir().unwrap();
-    let program = build("examples/c/chat.c", folder.path(), "libphobos.so", &[]);
+    let program = build("examples/c/chat.c", folder.path(), "libphobos.so", "");
     let answer = run(Command::new(program).arg(model).arg("What is the capital of France?"));
     assert!(answer.contains("Paris"), "{answer}");
 }
 
 #[test]
-#[ignore = "links all of LLVM into a program, which is slow"]
+#[ignore = "links LLVM into a program, which is slow"]
 fn the_example_links_statically() {
     let (folder, model) = (tempfile::tempdir().unwrap(), in_repository(TINY_MODEL));
-    let program = build("examples/c/chat.c", folder.path(), "libphobos.a", &["-lm"]);
+    let mut needs = String::from("-lm -Wl,--gc-sections");
+    if cfg!(feature = "jit") {
+        let config = Path::new(&env::var_os("MLIR_SYS_220_PREFIX").unwrap()).join("bin/llvm-config");
+        let llvm = run(Command::new(config).args(["--link-static", "--ldflags", "--libs"]));
+        needs = format!("{llvm} -lstdc++ -lz -lzstd {needs}");
+    }
+    let program = build("examples/c/chat.c", folder.path(), "libphobos.a", &needs);
     assert_eq!(run(Command::new(program).arg(&model).arg("Hello")), answer(&model, "Hello"));
 }
