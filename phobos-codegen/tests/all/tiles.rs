@@ -67,3 +67,18 @@ fn products_are_right_on_the_card() {
 fn other_tile_ops_are_right_on_the_card() {
     check_on_the_card([ops::windows(), ops::reductions(), ops::rearrangements(), ops::orderings()]);
 }
+
+#[test]
+#[ignore = "slow: assembles some 350 kernels"]
+fn every_case_assembles() {
+    let ops =
+        [ops::products, ops::chains, ops::windows, ops::reductions, ops::rearrangements, ops::orderings];
+    for Case { name, request, .. } in examples().into_iter().chain(ops.map(|cases| cases())).flatten() {
+        for chip in [Chip::SM_75, Chip::SM_90] {
+            let code = uncached().compile(&request, chip).unwrap_or_else(|error| panic!("{name}: {error}"));
+            if assemble(&name, &ptx_of(code), chip).is_none() {
+                return eprintln!("skipped: PHOBOS_TEST_PTXAS is unset");
+            }
+        }
+    }
+}
