@@ -6,6 +6,8 @@ mod case;
 mod examples;
 #[path = "../../../phobos-ir/tests/all/tiles/ops.rs"]
 mod ops;
+#[path = "../../../phobos-ir/tests/all/tiles/random.rs"]
+mod random;
 
 use phobos_ir::Chip;
 use phobos_ir::device::Device;
@@ -69,10 +71,22 @@ fn other_tile_ops_are_right_on_the_card() {
 }
 
 #[test]
-#[ignore = "slow: assembles some 350 kernels"]
+fn random_programs_are_right_on_the_card() {
+    check_on_the_card([random::programs()]);
+}
+
+#[test]
+#[ignore = "slow: assembles hundreds of kernels"]
 fn every_case_assembles() {
-    let ops =
-        [ops::products, ops::chains, ops::windows, ops::reductions, ops::rearrangements, ops::orderings];
+    let ops = [
+        ops::products,
+        ops::chains,
+        ops::windows,
+        ops::reductions,
+        ops::rearrangements,
+        ops::orderings,
+        random::programs,
+    ];
     for Case { name, request, .. } in examples().into_iter().chain(ops.map(|cases| cases())).flatten() {
         for chip in [Chip::SM_75, Chip::SM_90] {
             let code = uncached().compile(&request, chip).unwrap_or_else(|error| panic!("{name}: {error}"));

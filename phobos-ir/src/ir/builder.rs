@@ -57,8 +57,7 @@ impl<'k> Builder<'k> {
 
     /// The value of an integer or `bool` that is known at compile time.
     pub fn known(&self, value: Value) -> Option<i128> {
-        let ValueInfo { ty, constant, .. } = self.kernel.values[value];
-        constant.filter(|_| !ty.element.is_float()).map(|bits| ty.element.integer(bits))
+        self.kernel.known(value)
     }
 
     /// The pure op that gave `value`, with its args.

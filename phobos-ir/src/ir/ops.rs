@@ -321,8 +321,15 @@ pub struct Footprint {
     /// Whether the compiler answers for ordering this use. The author orders those of lane code among
     /// themselves, unless they are of a tile.
     pub managed: bool,
-    /// Uses with the same pattern reach each element from the same thread, and from no other.
-    pub pattern: Option<u32>,
+    pub pattern: Option<Pattern>,
+}
+
+/// Uses with the same pattern reach each element from the same thread, and from no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Pattern {
+    pub id: u32,
+    /// Whether that holds between different rounds of a loop, too.
+    pub lasting: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

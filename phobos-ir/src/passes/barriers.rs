@@ -128,7 +128,6 @@ impl Placer<'_> {
                 summary = self.block(&mut inst.blocks[0]);
                 let mut round = std::mem::take(&mut summary.end);
                 round.join(&summary.jumps.remove(&Op::Continue(label)).unwrap_or_default());
-                // A pattern may stand for other elements in the next round.
                 if self.conflict(&round.pending, &summary.exposed, false) {
                     inst.blocks[0].insert(0, self.barrier(inst.span));
                     summary.exposed = Uses::default();
@@ -147,10 +146,10 @@ impl Placer<'_> {
         Some(summary)
     }
 
-    fn conflict(&self, earlier: &Uses, later: &Uses, trust_patterns: bool) -> bool {
+    fn conflict(&self, earlier: &Uses, later: &Uses, same_round: bool) -> bool {
         let clash = |a: &Footprint, b: &Footprint| {
             let commute = a.usage == b.usage && matches!(a.usage, Usage::Read | Usage::Atomic);
-            let same_threads = trust_patterns && a.pattern.is_some() && a.pattern == b.pattern;
+            let same_threads = a.pattern == b.pattern && a.pattern.is_some_and(|it| it.lasting || same_round);
             (a.managed || b.managed) && !commute && !same_threads && self.overlap(a.base, b.base)
         };
         earlier.0.iter().any(|a| later.0.iter().any(|b| clash(a, b)))

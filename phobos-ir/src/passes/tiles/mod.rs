@@ -115,5 +115,5 @@ struct Lowering<'k> {
     tiles: HashMap<Value, Tile>,
     locals: HashMap<Local, Vec<Local>>,
     staged: HashMap<(Value, Staging), Scratch>,
-    patterns: HashMap<(window::Window, Rc<Layout>), u32>,
+    patterns: HashMap<window::PatternKey, u32>,
 }

@@ -60,6 +60,7 @@ pub(super) struct Plan<'k> {
     stagings: HashMap<Value, Vec<Staging>>,
     /// The tiles that something other than staging needs.
     in_registers: HashSet<Value>,
+    outside_loops: HashSet<Value>,
 }
 
 /// What bears on the layout of a class.
@@ -103,7 +104,9 @@ impl<'k> Plan<'k> {
             products: HashMap::new(),
             stagings: HashMap::new(),
             in_registers: HashSet::new(),
+            outside_loops: HashSet::new(),
         };
+        plan.note_outside_loops(&kernel.body);
         insts.iter().try_for_each(|inst| plan.check_size(inst))?;
         insts.iter().for_each(|inst| plan.join_classes(inst));
         for node in 0..plan.parents.len() {
@@ -138,6 +141,17 @@ impl<'k> Plan<'k> {
         let needed =
             |result: &Value| self.in_registers.contains(result) || self.stagings.contains_key(result);
         inst.results.is_empty() || inst.op == Op::TileScalar || inst.results.iter().any(needed)
+    }
+
+    pub fn is_outside_loops(&self, value: Value) -> bool {
+        self.outside_loops.contains(&value)
+    }
+
+    fn note_outside_loops(&mut self, block: &[Inst]) {
+        for inst in block.iter().filter(|inst| !matches!(inst.op, Op::Loop(_) | Op::For { .. })) {
+            self.outside_loops.extend(&inst.results);
+            inst.blocks.iter().for_each(|inner| self.note_outside_loops(inner));
+        }
     }
 
     pub fn shape(&self, tile: Value) -> Shape {

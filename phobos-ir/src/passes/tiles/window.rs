@@ -9,7 +9,8 @@ use super::emit::runs;
 use super::scratch::Scratch;
 use super::{Lowering, Tile};
 use crate::ir::{
-    Access, Address, Base, Binary, Compare, Footprint, Local, Op, Place, Scalar, TileView, Usage, Value,
+    Access, Address, Base, Binary, Compare, Footprint, Local, Op, Pattern, Place, Scalar, TileView, Usage,
+    Value,
 };
 use crate::layout::{COLUMNS, Index, Layout, ROWS, VECTOR_BYTES, coordinate};
 
@@ -17,7 +18,7 @@ use crate::layout::{COLUMNS, Index, Layout, ROWS, VECTOR_BYTES, coordinate};
 const LEAST_COPY: u32 = 4;
 
 /// A [`TileView`] with its args.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 pub(super) struct Window {
     view: TileView,
     element: Scalar,
@@ -33,6 +34,9 @@ impl Window {
         Window { view, element, offset: args[0], strides: pair(1), first: pair(3), extents: pair(5) }
     }
 }
+
+/// What decides which thread reaches an element: the matrix, the window's position, and the layout.
+pub(super) type PatternKey = (Place, Scalar, Vec<Option<Value>>, Rc<Layout>);
 
 /// A window as one thread sees it, in one layout.
 #[derive(Clone, Copy)]
@@ -65,13 +69,30 @@ impl Lowering<'_> {
     }
 
     pub(super) fn touch_window(&mut self, window: Window, layout: &Rc<Layout>, usage: Usage) {
-        // A copy reads what its owner writes, so only a layout without copies keeps to its own elements.
-        let owner = self.is_owner(layout);
-        let next = self.patterns.len() as u32;
-        let pattern =
-            self.b.known(owner).map(|_| *self.patterns.entry((window, layout.clone())).or_insert(next));
+        let pattern = self.pattern(window, layout);
         let footprint = Footprint { base: window.view.place.base, usage, managed: true, pattern };
         self.b.effect(Op::Touch(vec![footprint]), &[]);
+    }
+
+    fn pattern(&mut self, window: Window, layout: &Rc<Layout>) -> Option<Pattern> {
+        // A copy reads what its owner writes, so only a layout without copies keeps to its own elements.
+        let owner = self.is_owner(layout);
+        self.b.known(owner)?;
+        // Windows that start at multiples of their size are the same or apart, wherever they start.
+        let off_grid = [ROWS, COLUMNS].into_iter().map(|axis| {
+            let zero_bits = self.b.kernel.values[window.first[axis]].zero_bits.min(31);
+            (!(1u32 << zero_bits).is_multiple_of(layout.shape[axis])).then_some(window.first[axis])
+        });
+        let position: Vec<_> = [window.offset, window.strides[ROWS], window.strides[COLUMNS]]
+            .map(Some)
+            .into_iter()
+            .chain(off_grid)
+            .collect();
+        let lasting =
+            position.iter().flatten().all(|&it| self.plan.is_outside_loops(it) || self.b.known(it).is_some());
+        let (key, next) =
+            ((window.view.place, window.element, position, layout.clone()), self.patterns.len() as u32);
+        Some(Pattern { id: *self.patterns.entry(key).or_insert(next), lasting })
     }
 
     pub(super) fn load(&mut self, window: Window, layout: Rc<Layout>) -> Tile {

@@ -4,7 +4,7 @@ use phobos_ir::Chip;
 use phobos_ir::ir::{Inst, Op};
 
 use super::{lower, source};
-use crate::tiles::examples::{ATTENTION, GEMM, GEMM_F16, ROWS, SAXPY};
+use crate::tiles::examples::{ATTENTION, GEMM, GEMM_F16, ROWS, SAXPY, SOFTMAX};
 
 /// A `|` for each barrier, within brackets for each loop and braces for each branch that has one.
 fn outline(block: &[Inst]) -> String {
@@ -38,6 +38,8 @@ fn a_thread_that_keeps_to_its_own_elements_needs_none() {
     assert_eq!(outline(&lower(SAXPY, Chip::SM_80).body), "");
     assert_eq!(barriers("y += x; y *= 2.0"), "");
     assert_eq!(barriers("y = x - rowmax(x)"), "");
+    assert_eq!(barriers("for i in range(0, n, 512) { Y[0 :+ 1, i :+ 512] += 1.0 }"), "");
+    assert_eq!(outline(&lower(SOFTMAX, Chip::SM_80).body), "");
 }
 
 #[test]
@@ -61,6 +63,7 @@ fn a_barrier_stands_outside_code_that_only_reads() {
 
 #[test]
 fn a_round_waits_for_the_one_before() {
+    assert_eq!(barriers("for i in range(0, n, 256) { Y[0 :+ 1, i :+ 512] += 1.0 }"), "[|]");
     assert_eq!(barriers("for i in range(0, n) { var t = x; Y[i, ctx.thread] = t[i, 0] }"), "[||]");
 }
 

@@ -3,6 +3,7 @@
 mod case;
 pub mod examples;
 mod ops;
+mod random;
 
 use phobos_ir::Chip;
 use phobos_ir::device::Code;
@@ -29,3 +30,4 @@ macro_rules! tests {
 tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => saxpy, gemm, gemm_f16, softmax, attention, rows);
 tests!(ops on [Chip::SM_75, Chip::SM_80] => products, chains);
 tests!(ops on [Chip::SM_90] => windows, reductions, rearrangements, orderings);
+tests!(random on [Chip::SM_75, Chip::SM_80] => programs);
