@@ -31,7 +31,7 @@ use crate::{Chip, Contract, Diagnostic, Span};
 type Result<T> = std::result::Result<T, Diagnostic>;
 
 /// Limits that stop a runaway unroll or recursion, far above what a real kernel needs.
-const MAX_STEPS: usize = 30_000_000;
+const MAX_STEPS: usize = 10_000_000;
 const MAX_VALUES: usize = 500_000;
 const MAX_DEPTH: usize = 2048;
 const MAX_VECTOR: usize = 65_536;

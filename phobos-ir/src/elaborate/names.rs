@@ -29,15 +29,12 @@ impl<'p> Elaborator<'p, '_> {
         let module = &program.modules[scope.module];
         let mut offered = None;
         for (import, &imported) in module.file.imports.iter().zip(&module.imports) {
-            match &import.alias {
-                Some(alias) if alias.text == name => return Ok(Some(Val::Module(imported))),
-                None if program.modules[imported].items.contains_key(name) => {
-                    if offered.replace(imported).is_some_and(|other| other != imported) {
-                        return self
-                            .fail(format!("two imports define `{name}`; import one of them with `as`"));
-                    }
-                }
-                _ => {}
+            if import.alias.as_ref().is_some_and(|alias| alias.text == name) {
+                return Ok(Some(Val::Module(imported)));
+            }
+            let offers = import.alias.is_none() && program.modules[imported].items.contains_key(name);
+            if offers && offered.replace(imported).is_some_and(|other| other != imported) {
+                return self.fail(format!("two imports define `{name}`; import one of them with `as`"));
             }
         }
         Ok(self.item(offered.unwrap_or(program.prelude), name)?.or_else(|| predefined(name)))

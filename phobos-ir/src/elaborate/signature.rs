@@ -229,7 +229,8 @@ impl<'p> Elaborator<'p, '_> {
             Some((Op::Binary(Binary::Min), &[a, b])) => (GridSize::Min, a, b),
             Some((Op::Binary(Binary::Max), &[a, b])) => (GridSize::Max, a, b),
             _ => {
-                return self.fail("a grid is made of dimensions and constants, with + - * /, `min` and `max`");
+                return self
+                    .fail("a grid is made of dimensions and constants, with + - * /, `min` and `max`");
             }
         };
         Ok(combine(Box::new([self.grid_size(a)?, self.grid_size(b)?])))

@@ -112,7 +112,7 @@ pub(crate) enum StatementKind {
     Function(Function),
     Assign { target: Expr, op: Option<Binary>, value: Expr },
     If { condition: Expr, then: Vec<Statement>, otherwise: Vec<Statement> },
-    For { range: Range, unroll: Unroll, body: Vec<Statement> },
+    For { range: Box<Range>, unroll: Unroll, body: Vec<Statement> },
     While { condition: Expr, body: Vec<Statement> },
     Break,
     Continue,

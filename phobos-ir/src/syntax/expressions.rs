@@ -53,6 +53,7 @@ impl Parser<'_> {
         while self.accept("as") {
             let kind = ExprKind::Reinterpret(Box::new([left, self.prefix()?]));
             left = Expr { kind, span: self.since(start) };
+            self.deepen()?;
         }
         while let Some(&(_, level, op)) =
             INFIX.iter().find(|(text, level, _)| self.sees(text) && *level >= loosest)

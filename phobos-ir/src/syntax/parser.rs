@@ -276,7 +276,11 @@ impl<'a> Parser<'a> {
                 };
                 StatementKind::If { condition, then, otherwise }
             }
-            "for" => StatementKind::For { unroll: self.unroll()?, range: self.range()?, body: self.block()? },
+            "for" => StatementKind::For {
+                unroll: self.unroll()?,
+                range: Box::new(self.range()?),
+                body: self.block()?,
+            },
             "while" => StatementKind::While { condition: self.expr()?, body: self.block()? },
             "break" => StatementKind::Break,
             "continue" => StatementKind::Continue,

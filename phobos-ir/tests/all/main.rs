@@ -1,5 +1,7 @@
 //! The integration tests of this crate, in one binary.
 
+mod errors;
+mod language;
 mod passes;
 mod sim;
 mod sim_faults;
