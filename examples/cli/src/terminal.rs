@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use phobos_ir::env;
 
 /// Writes a line to standard error.
 macro_rules! note {
@@ -31,7 +32,7 @@ pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
     }
 }
 
-/// Shows the libraries' warnings, or the level that `PHOBOS_LOG` asks for.
+/// Shows the libraries' warnings and the reports that variables turn on, or the level that `PHOBOS_LOG` asks for.
 pub fn start_logging() {
     struct Logger;
     impl log::Log for Logger {
@@ -52,7 +53,11 @@ pub fn start_logging() {
     if log::set_logger(&Logger).is_ok() {
         // Warnings come first, since a level that does not parse is one.
         log::set_max_level(log::LevelFilter::Warn);
-        log::set_max_level(phobos_ir::env::LOG.parse().unwrap_or(log::LevelFilter::Warn));
+        let reports = [env::TRACE, env::PASS_REPORT, env::VRAM, env::PRINT_PHASES]
+            .iter()
+            .any(|report| report.flag(false));
+        let default = if reports { log::LevelFilter::Info } else { log::LevelFilter::Warn };
+        log::set_max_level(env::LOG.parse().unwrap_or(default));
     }
 }
 
