@@ -1,4 +1,5 @@
 mod chat;
+mod gpu;
 mod loading;
 mod sessions;
 mod textbook;
@@ -7,26 +8,38 @@ mod values;
 mod walks;
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
+use phobos_cuda::Cuda;
 use phobos_nn::{Device, LoadOptions, Model};
 
 /// A way to run a model. The tests of values and sessions go through every one.
 struct Target {
     options: LoadOptions,
-    /// The relative error allowed in logits from quantised weights, where a device may round activations too.
-    quantized_tolerance: f64,
     /// Whether it can run a real model in a test's time.
     fast: bool,
 }
 
-/// The relative error allowed in logits from float weights. It comes from the f16 KV cache.
+/// The relative error allowed in logits. It comes from the f16 KV cache and tensor-core operands.
 const TOLERANCE: f64 = 5e-3;
 
 fn targets() -> Vec<Target> {
-    vec![
-        Target { options: cpu(), quantized_tolerance: TOLERANCE, fast: true },
-        Target { options: cpu().cpu_oracle(true).threads(1), quantized_tolerance: TOLERANCE, fast: false },
-    ]
+    let target = |options, fast| Target { options, fast };
+    let mut targets = vec![target(cpu(), true), target(cpu().cpu_oracle(true).threads(1), false)];
+    targets.extend(gpus().into_iter().map(|device| {
+        let on_card = matches!(device, Device::Cuda(_));
+        target(LoadOptions::new().device(device), on_card)
+    }));
+    targets
+}
+
+/// The card, if there is one. Otherwise the simulator, as one chip for each way of streaming weights.
+fn gpus() -> Vec<Device> {
+    static CARD: LazyLock<bool> = LazyLock::new(|| {
+        Cuda::new(0).inspect_err(|why| eprintln!("skipped: the tests on a card, since {why}")).is_ok()
+    });
+    let simulated = |chip: &str| Device::Simulator { chip: chip.into() };
+    if *CARD { vec![Device::Cuda(0)] } else { ["sm_75", "sm_86", "sm_90"].map(simulated).into() }
 }
 
 impl Target {

@@ -13,15 +13,12 @@ use crate::{TOLERANCE, assert_close, cpu, data, some_tokens, targets, textbook};
 fn check(tiny: &Tiny, path: &Path, count: usize, batches: &[usize], case: &str) {
     let tokens = some_tokens(count, 1);
     let expected = textbook::logits(tiny, path, &tokens);
-    let quantized =
-        tiny.format.is_quantized() || tiny.formats.iter().any(|(_, format)| format.is_quantized());
     for target in targets() {
         let model = target.load(path);
-        let tolerance = if quantized { target.quantized_tolerance } else { TOLERANCE };
         for &batch in batches {
             let logits = model.session().score(&tokens, batch).unwrap();
             let case = format!("{case}, batches of {batch}, {:?}", target.options);
-            assert_close(&logits, &expected, tiny.vocab_size(), tolerance, &case);
+            assert_close(&logits, &expected, tiny.vocab_size(), TOLERANCE, &case);
         }
     }
 }
@@ -46,15 +43,20 @@ fn the_reference_model_gives_the_logits_of_transformers() {
 fn every_format_works_in_every_matrix() {
     for &format in Format::ALL {
         let tiny = Tiny { format, layers: 1, ..Tiny::default() };
-        check(&tiny, &tiny.save(), 12, &[1, 12], format.name());
+        check(&tiny, &tiny.save(), 12, &[1, 5, 12], format.name());
     }
 }
 
 #[test]
 fn formats_mix_within_a_layer() {
-    let formats = vec![("blk.1.attn_v", Format::Q6_K), ("ffn_down", Format::Q6_K), ("ffn_up", Format::Q8_0)];
+    let formats = vec![
+        ("blk.1.attn_k", Format::F32),
+        ("attn_v", Format::Q6_K),
+        ("ffn_down", Format::Q6_K),
+        ("ffn_up", Format::Q8_0),
+    ];
     let tiny = Tiny { format: Format::Q4_K, formats, hidden: 512, ..Tiny::default() };
-    check(&tiny, &tiny.save(), 12, &[1, 12], "a mix");
+    check(&tiny, &tiny.save(), 12, &[1, 5, 12], "a mix");
 }
 
 #[test]
@@ -69,45 +71,56 @@ fn unusual_shapes_work() {
             "heads wider than the stream",
             Tiny { width: 128, heads: 2, kv_heads: 2, head_size: 128, ..base.clone() },
         ),
+        (
+            "more query heads than an octet",
+            Tiny { heads: 11, kv_heads: 1, head_size: 16, format: Format::F16, ..base.clone() },
+        ),
+        ("the widest heads", Tiny { width: 64, heads: 1, kv_heads: 1, head_size: 256, ..base.clone() }),
+        (
+            "rows too long for one sweep",
+            Tiny { width: 32, hidden: 4448, heads: 1, kv_heads: 1, ..base.clone() },
+        ),
         ("partial rotation", Tiny { rotated: Some(32), format: Format::F16, ..base }),
     ] {
-        check(&tiny, &tiny.save(), 12, &[1, 12], case);
+        check(&tiny, &tiny.save(), 12, &[1, 6, 12], case);
     }
 }
 
 #[test]
 fn long_prompts_cross_pages_and_chunks() {
     let tiny = Tiny { width: 64, hidden: 64, heads: 2, kv_heads: 1, ..Tiny::default() };
-    check(&tiny, &tiny.save(), 200, &[50, 200], "200 tokens");
+    check(&tiny, &tiny.save(), 420, &[7, 50, 420], "420 tokens");
+}
+
+fn rms(values: &[f32]) -> f64 {
+    (values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / values.len() as f64).sqrt()
 }
 
 #[test]
 fn activations_past_the_range_of_f16_stay_finite_and_right() {
     for format in [Format::F16, Format::Q8_0, Format::Q4_K] {
-        for (channels, gain) in [(5..6, 1e5), (32..64, 3e3)] {
+        let outliers = [(5..6, 1e5), (32..64, 3e3)];
+        let norms = ["blk.0.ffn_norm.weight", "output_norm.weight"];
+        for (norm, (channels, gain)) in
+            norms.into_iter().flat_map(|norm| outliers.clone().map(|outlier| (norm, outlier)))
+        {
             let tiny = Tiny { format, layers: 1, ..Tiny::default() };
             let mut writer = tiny.writer();
             let gains: Vec<f32> =
                 (0..tiny.width).map(|at| if channels.contains(&at) { gain } else { 1.0 }).collect();
-            for name in ["blk.0.ffn_norm.weight", "output_norm.weight"] {
-                writer.add(Tensor::from_f32(name, &[tiny.width], &gains).unwrap());
-            }
+            writer.add(Tensor::from_f32(norm, &[tiny.width], &gains).unwrap());
             let (path, tokens) = (save(&writer), some_tokens(65, 1));
             let expected = textbook::logits(&tiny, &path, &tokens);
             for target in targets() {
                 let model = target.load(&path);
                 for rows in [1, 63, 64, 65] {
                     let logits = model.session().score(&tokens[..rows], rows).unwrap();
-                    let case = format!("{format}, {gain}, {rows} rows, {:?}", target.options);
-                    // Measured over all rows at once: a row's logits are nearly one number times a fixed
-                    // vector, and that number may by chance be near 0.
-                    assert_close(
-                        &logits,
-                        &expected[..logits.len()],
-                        logits.len(),
-                        target.quantized_tolerance,
-                        &case,
-                    );
+                    let case = format!("{format}, {gain} in {norm}, {rows} rows, {:?}", target.options);
+                    // Held to the size of a typical row: a row's logits may be nearly one number times a
+                    // fixed vector, and that number may by chance be near 0.
+                    let errors: Vec<f32> = logits.iter().zip(&expected).map(|(a, e)| a - e).collect();
+                    let relative = rms(&errors) / rms(&expected);
+                    assert!(relative <= TOLERANCE, "{case}: off by {relative:.2e}");
                 }
             }
         }

@@ -1,0 +1,30 @@
+// Starts the residual: each row becomes its token's row of the table.
+
+import "pass.ph"
+import "weights/layout.ph"
+
+param FORMAT
+param WIDTH
+const UNITS = ceil_div(WIDTH, FORMAT.COLUMNS)
+
+@launch(128)
+@grid(ROWS, ceil_div(UNITS, 4))
+kernel embed(
+  places: tensor<i32>[ROWS, 4],
+  table: tensor<u32>[_, UNITS, unit_words(FORMAT)],
+  residual: tensor<f32>[ROWS, WIDTH],
+) {
+  allow_next()
+  let row = ctx.block.x
+  let unit = ctx.block.y * ctx.warps + ctx.warp
+  let token = places[row, TOKEN]
+  if unit >= UNITS || ctx.lane / 4 != token % STRIP / 2 { return }
+
+  let words = load_unit(FORMAT, table[token / STRIP, unit], streamed = true)
+  for<unroll> step in range(0, unit_steps(FORMAT)) {
+    let unpacked = FORMAT.unpack(words, step)
+    let pair = fma(f32(unpacked.codes), f32(unpacked.scale), f32(unpacked.offset))
+    let column = unit * FORMAT.COLUMNS + step * STEP + ctx.lane % 4 * 16
+    if column < WIDTH { store(residual[row, column :+ 16], pair[token % 2]) }
+  }
+}

@@ -1,0 +1,60 @@
+// One warp fills a ring with bulk copies, and never waits for activations. Each slot serves a crew of warps.
+
+import "../pass.ph"
+import "stream.ph"
+
+const LOADERS = 1
+
+// More than this in flight on an SM does not raise the bandwidth, and activations queue behind it.
+const BYTES_IN_FLIGHT = 36 * 1024
+
+fn open(source: Source, bytes: int) -> Stream {
+  const CREWS = source.warps / source.crew
+  const SLOT_WORDS = source.crew * source.span_words
+  const SLOTS = min(bytes / (4 * SLOT_WORDS + 16), 32)
+  // A crew knows a slot's phase only by its parity. Staying CREWS short of the whole ring means that the
+  // slot's previous copy has landed by the time that any crew asks for its next.
+  const WINDOW = min(SLOTS - CREWS, max(BYTES_IN_FLIGHT / (4 * SLOT_WORDS), 2))
+  require(WINDOW > 0, "the ring must hold more than one turn")
+  shared ring: tensor<u32>[SLOTS, SLOT_WORDS]
+  shared full: tensor<u64>[SLOTS]
+  shared empty: tensor<u64>[SLOTS]
+
+  if ctx.warp == source.warps {
+    if ctx.lane < SLOTS {
+      mbarrier_init(full[ctx.lane], 1)
+      mbarrier_init(empty[ctx.lane], source.crew)
+    }
+    fence_async()
+  }
+  barrier()
+
+  if ctx.warp == source.warps {
+    // A fresh mbarrier says that its phase of parity 1 has ended, so the first lap does not wait.
+    var filling = Cursor(0, 0)
+    var landing = Cursor(SLOTS - WINDOW, 1)
+    fn fill(words: tensor<u32>[_], count: i32) {
+      await_phase(empty[filling.slot], filling.parity ^ 1, source.failed)
+      await_phase(full[landing.slot], landing.parity, source.failed)
+      if elect() {
+        mbarrier_arrive(full[filling.slot], 4 * count)
+        if count > 0 { copy_bulk<evict_first>(ring[filling.slot], words, 4 * count, full[filling.slot]) }
+      }
+      filling = advanced(filling, 1, SLOTS)
+      landing = advanced(landing, 1, SLOTS)
+    }
+    for<unroll 1> turn in range(0, source.turns) {
+      for<unroll 1> warp in range(0, source.warps, source.crew) { source.locate(turn, warp, source.crew, fill) }
+    }
+  }
+
+  var reading = Cursor(ctx.warp / source.crew, 0)
+  fn next(turn: i32, span_words: int, use: fn) {
+    await_phase(full[reading.slot], reading.parity, source.failed)
+    use(ring[reading.slot, ctx.warp % source.crew * span_words :+ span_words], false)
+    sync_warp()
+    if elect() { mbarrier_arrive(empty[reading.slot]) }
+    reading = advanced(reading, CREWS, SLOTS)
+  }
+  return Stream(next)
+}

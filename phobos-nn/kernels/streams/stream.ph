@@ -1,0 +1,13 @@
+// How a decode stage gets its weights. Work comes in turns, in each of which every warp reads one span of
+// a strip. The files beside this one fetch ahead in whichever way the chip allows, and each has:
+//   LOADERS                   the warps that it needs besides those that compute
+//   open(source, bytes) -> Stream    starts fetching, into at most `bytes` of shared memory
+
+// locate(turn, warp, warps, visit) calls visit(words, count) with the spans of that many warps from `warp`,
+// which are contiguous. `count` is short, or 0, at the matrix's edge. No span is over `span_words` long.
+record Source { turns: i32, warps: int, crew: int, span_words: int, locate: fn, failed: tensor<u32>[1] }
+
+// next(turn, span_words, use) calls use(words, streamed) with the warp's span, which lies in global memory
+// if `streamed`. Every computing warp takes every turn, in order. A loader gets its stream only once it has
+// issued all its loads.
+record Stream { next: fn }
