@@ -208,12 +208,15 @@ impl<'p> Elaborator<'p, '_> {
         scope: &mut Scope<'p>,
     ) -> Result<Val<'p>> {
         let ExprKind::Shaped { kind: Shaped::Tensor, element, dims } = &declared.kind else {
-            let value = if generics.is_empty() || !mentions(declared, generics) {
-                value.clone()
-            } else {
-                self.operand(value)?
+            let value = match (value, &declared.kind) {
+                _ if !mentions(declared, generics) => value.clone(),
+                (Val::View(view), ExprKind::Shaped { kind: Shaped::Vec, .. }) => self.load_run(view, None)?,
+                _ => self.operand(value)?,
             };
             infer(declared, self.type_of(&value), generics, scope);
+            if mentions(declared, generics) {
+                return self.mismatch(&format!("`{}`", self.program.sources.text(declared.span)), &value);
+            }
             let ty = self.eval_type(declared, scope)?;
             return self.coerce(&value, &ty);
         };

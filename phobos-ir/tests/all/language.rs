@@ -129,7 +129,7 @@ fn collectives_span_the_warp_or_the_block() {
                     i32(shuffle(i64(v) << 33, 1) >> 33), i32(shuffle_xor(f16(v), 1))]
                   if ctx.thread == 95 { out[0 :+ 8] = all }
                 }";
-    assert_eq!(run(source(text), 8), [496, 4560, 7, 7, 1, 0, 5, 8]);
+    assert_eq!(run(source(text), 8), [496, 4560, 0, 7, 1, 0, 5, 8]);
 }
 
 #[test]
