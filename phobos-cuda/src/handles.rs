@@ -93,6 +93,11 @@ impl CudaStream {
             unsafe { Owned::new(context, |raw| sys::cuStreamCreate(raw, flags), sys::cuStreamDestroy_v2) };
         stream.map(Self).map_err(|status| failure("create a stream", status))
     }
+
+    /// The `CUstream`, which is also a `cudaStream_t`, for other libraries to queue work on.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.raw().cast()
+    }
 }
 
 /// A point in a stream's work.

@@ -159,7 +159,7 @@ impl KernelSource {
     }
 }
 
-fn parse_setting(text: &str) -> Result<(String, String)> {
+pub fn parse_setting(text: &str) -> Result<(String, String)> {
     let (name, value) = text.split_once('=').context("write it as NAME=VALUE")?;
     Ok((name.trim().into(), value.into()))
 }

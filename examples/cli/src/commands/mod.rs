@@ -1,6 +1,7 @@
 mod bench;
 mod compile;
 mod inspect;
+mod kbench;
 mod launch;
 mod pull;
 mod run;
@@ -27,6 +28,8 @@ pub enum Command {
     Compile(compile::Compile),
     /// Run a kernel on tensors from a file
     Launch(launch::Launch),
+    /// Tune the example kernels, and race them against cuBLAS
+    Kbench(kbench::Kbench),
 }
 
 impl Command {
@@ -40,6 +43,7 @@ impl Command {
             Self::Pull(command) => command.run(),
             Self::Compile(command) => command.run(),
             Self::Launch(command) => command.run(),
+            Self::Kbench(command) => command.run(),
         }
     }
 }
