@@ -20,7 +20,7 @@ const SYMBOLS: &str = "\
     cuMemFreeHost cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemcpyAsync \
     cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload \
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuStreamBeginCapture_v2 cuStreamCreate cuStreamDestroy_v2 \
-    cuStreamEndCapture cuStreamSynchronize";
+    cuStreamEndCapture cuStreamSynchronize cuTensorMapEncodeTiled";
 
 /// Loads the driver once, and returns its version. No other driver call may come before this succeeds.
 pub(crate) fn load() -> Result<c_int> {

@@ -10,8 +10,8 @@ use cudarc::driver::sys::{self, CUfunction, CUjit_option, CUmodule, CUresult};
 use phobos_ir::Contract;
 use phobos_ir::device::{DeviceError, Function, Launch, Resources, Result};
 
-use crate::CudaStream;
 use crate::driver::{Context, Owned, failure, terminated};
+use crate::{CudaStream, tensor_map};
 
 const JIT_LOG_BYTES: usize = 8192;
 
@@ -135,8 +135,11 @@ pub(crate) fn launch(
     // The driver reads as many bytes as each parameter has, which are the word's low ones.
     let mut parameters: Vec<*mut c_void> =
         launch.words().iter().map(|word| (&raw const *word).cast_mut().cast()).collect();
+    let encode = |map| tensor_map::encode(context, contract, map, launch.words());
+    let mut maps = contract.tensor_maps.iter().map(encode).collect::<Result<Vec<_>>>()?;
+    parameters.extend(maps.iter_mut().map(|map| (&raw mut *map).cast()));
     let parameters = if parameters.is_empty() { null_mut() } else { parameters.as_mut_ptr() };
-    // SAFETY: the launch has a word for each parameter of the contract, and the driver copies them at once.
+    // SAFETY: the launch has a value for each parameter of the contract, and the driver copies them at once.
     match context.status(|| unsafe { sys::cuLaunchKernelEx(&config, *entry, parameters, null_mut()) }) {
         CUresult::CUDA_SUCCESS => Ok(()),
         status => Err(failure(&format!("launch kernel `{}`", contract.name), status)),

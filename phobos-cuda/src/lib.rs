@@ -9,6 +9,7 @@ mod driver;
 mod function;
 mod handles;
 mod staging;
+mod tensor_map;
 
 pub use arena::Arena;
 pub use device::Cuda;

@@ -1,12 +1,12 @@
 //! What a compiled kernel expects of its launch, and the check of a launch against that.
 //!
 //! The machine-level parameters are the declared ones in order (a tensor is one 64-bit address),
-//! followed by each run-time extent once, as an `i32`.
+//! followed by each run-time extent once, as an `i32`, and then by each tensor map, as 128 bytes.
 
 use serde::{Deserialize, Serialize};
 
 use crate::device::Region;
-use crate::{Chip, Scalar};
+use crate::{Chip, Scalar, TensorMap};
 
 /// Every tensor starts at a multiple of this many bytes, so that kernels may use the widest loads.
 pub(crate) const TENSOR_ALIGNMENT: u64 = 16;
@@ -22,6 +22,8 @@ pub struct Contract {
     pub parameters: Vec<Parameter>,
     /// The dimensions that are bound at launch, from the tensors' shapes.
     pub extents: Vec<Extent>,
+    #[serde(default)]
+    pub tensor_maps: Vec<TensorMap>,
     /// Threads in a block, all along x.
     pub threads: u32,
     /// Dynamic shared memory of a block.
@@ -163,7 +165,7 @@ pub struct ContractError {
 }
 
 impl Contract {
-    /// Checks a launch, and returns its grid and one word for each machine-level parameter.
+    /// Checks a launch, and returns its grid and one word for each parameter and extent.
     pub(crate) fn bind(
         &self,
         arguments: &[Argument],
@@ -171,7 +173,13 @@ impl Contract {
     ) -> Result<([u32; 3], Vec<u64>), ContractError> {
         let bound = || {
             let words = self.pack(arguments)?;
-            Ok((self.choose_grid(grid, &words[arguments.len()..])?, words))
+            let extents = &words[arguments.len()..];
+            let grid = self.choose_grid(grid, extents)?;
+            let mut needed = self.tensor_maps.iter().filter(|map| !map.optional && !grid.contains(&0));
+            match needed.find_map(|map| map.obstacle(self, extents)) {
+                Some(cause) => Err(cause),
+                None => Ok((grid, words)),
+            }
         };
         bound().map_err(|cause| ContractError { kernel: self.name.clone(), cause })
     }

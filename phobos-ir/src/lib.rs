@@ -18,6 +18,7 @@ mod program;
 pub mod sim;
 mod source;
 mod syntax;
+mod tensor_map;
 
 pub use chip::{Chip, Feature, UnknownChip};
 pub use contract::{Argument, Contract, ContractError, Dim, Extent, GridSize, Parameter, ParameterKind};
@@ -28,3 +29,4 @@ pub use program::Request;
 pub use source::CompileError;
 #[doc(hidden)]
 pub use source::{Diagnostic, Sources, Span};
+pub use tensor_map::TensorMap;

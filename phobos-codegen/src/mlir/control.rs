@@ -21,7 +21,8 @@ pub(super) fn counter_type(index: Scalar) -> &'static str {
 fn is_collective(op: &Op) -> bool {
     use Op::*;
     matches!(op, Shuffle(_) | Ballot | Elect | SyncWarp | Barrier { .. })
-        || matches!(op, LoadMatrix { .. } | Mma(_) | Wgmma { .. } | WgmmaWait { .. })
+        || matches!(op, LoadMatrix { .. } | StoreMatrix { .. } | Mma(_))
+        || matches!(op, WgmmaFence { .. } | Wgmma { .. } | WgmmaCommit | WgmmaWait { .. })
 }
 
 /// Whether a loop around this op gains nothing from being unrolled unasked.

@@ -1,21 +1,18 @@
-//! The one place that spells the chip's own instructions, as `nvvm` ops or inline PTX.
+//! Spells the chip's own instructions, as `nvvm` ops or inline PTX. `hopper` has those of boxes and `wgmma`.
 
 use std::ops::Range;
 
-use phobos_ir::ir::{Access, Atomic, Base, Inst, Local, Op, Order, Place, Shuffle, Unary};
+use phobos_ir::ir::{Access, Atomic, Base, Inst, Op, Order, Place, Shuffle, Unary};
 use phobos_ir::{Feature, Scalar};
 
 use super::Emitter;
 use super::writer::{Effect, Register, SHARED_POINTER, bits_of, list, type_of};
 
-/// The high word of a `wgmma` descriptor: the 128-byte swizzle, and 64 x 16 bytes from 8 rows to the next 8.
-const SWIZZLED_ROWS: u64 = 1 << 62 | 64 << 32;
-
 /// The PTX version from which a bulk copy may name the block's own shared memory.
 const BULK_COPY_TO_BLOCK: u32 = 86;
 
 /// Operands as a PTX vector.
-fn group(operands: Range<usize>) -> String {
+pub(super) fn group(operands: Range<usize>) -> String {
     format!("{{{}}}", list(operands.map(|index| format!("${index}"))))
 }
 
@@ -47,6 +44,13 @@ impl Emitter<'_> {
             .or_else(|| self.synchronizing(inst, args))
             .or_else(|| self.copying(inst, args))
             .or_else(|| self.multiplying(inst, args))
+            .or_else(|| self.copying_boxes(inst, args))
+            .or_else(|| self.multiplying_in_warpgroups(inst, args))
+    }
+
+    /// What a bulk copy calls the shared memory that it writes.
+    pub(super) fn bulk_copy_space(&self) -> &'static str {
+        if self.chip.ptx_target().1 >= BULK_COPY_TO_BLOCK { "cta" } else { "cluster" }
     }
 
     /// Reads a register such as `tid.x`, whose value is in `least..end`.
@@ -75,7 +79,7 @@ impl Emitter<'_> {
     }
 
     /// The register for operand `$index`, and the text of the address that uses it.
-    fn address(&mut self, index: usize, place: Place, offset: Register) -> (Register, String) {
+    pub(super) fn address(&mut self, index: usize, place: Place, offset: Register) -> (Register, String) {
         let (mut pointer, displacement) = self.split_address(place, offset);
         if pointer.ty == SHARED_POINTER {
             pointer = self.out.cast("ptrtoint", pointer, "i32");
@@ -289,7 +293,7 @@ impl Emitter<'_> {
                 }
             }
             Op::CopyBulk { evict_first, .. } => {
-                let space = if self.chip.ptx_target().1 >= BULK_COPY_TO_BLOCK { "cta" } else { "cluster" };
+                let space = self.bulk_copy_space();
                 let name = format!("cp.async.bulk.shared::{space}.global.mbarrier::complete_tx::bytes");
                 let (ends, mbarrier) = at.rsplit_once(", ")?;
                 match evict_first {
@@ -320,6 +324,13 @@ impl Emitter<'_> {
                 );
                 self.out.asm(Effect::CollectiveMemory, &text, &vec!["i32"; count], &[pointer])
             }
+            Op::StoreMatrix { to, transposed } => {
+                let (pointer, at) = self.address(0, to, args[0]);
+                let (count, trans) = (args.len() - 1, if transposed { ".trans" } else { "" });
+                let words = group(1..args.len());
+                let text = format!("stmatrix.sync.aligned.m8n8.x{count}{trans}.shared.b16 {at}, {words};");
+                self.out.asm(Effect::CollectiveMemory, &text, &[], &[&[pointer], &args[1..]].concat())
+            }
             Op::Mma(element) => {
                 let b_words = args.len().checked_sub(4)? / 3;
                 let (shape, types) = match (element, b_words) {
@@ -334,48 +345,7 @@ impl Emitter<'_> {
                 let text = format!("mma.sync.aligned.{shape}.row.col.{types} {operands};");
                 self.out.asm(Effect::Collective, &text, &[args.last()?.ty; 4], args)
             }
-            Op::Wgmma { element, b, ref accumulators } => {
-                let count = accumulators.len();
-                let descriptor = self.matrix_descriptor(b, args[4]);
-                // One statement, so that every operand is in its register before the fence. Otherwise
-                // ptxas runs the multiplications one after another.
-                let text = format!(
-                    "wgmma.fence.sync.aligned; \
-                     wgmma.mma_async.sync.aligned.m64n{}k16.f32.{element}.{element} {}, {}, ${}, 1, 1, 1, 0; \
-                     wgmma.commit_group.sync.aligned;",
-                    2 * count,
-                    group(0..count),
-                    group(count..count + 4),
-                    count + 4,
-                );
-                self.update(&text, accumulators, &[&args[..4], &[descriptor]].concat())
-            }
-            Op::WgmmaWait { pending, ref accumulators } => {
-                // Passing the sums through the wait keeps their readers after it.
-                let finished = if pending == 0 { &accumulators[..] } else { &[] };
-                self.update(&format!("wgmma.wait_group.sync.aligned {pending};"), finished, &[])
-            }
             _ => return None,
         })
-    }
-
-    /// The low word is the address in units of 16 bytes.
-    fn matrix_descriptor(&mut self, place: Place, offset: Register) -> Register {
-        let (pointer, displacement) = self.split_address(place, offset);
-        let address = self.out.cast("ptrtoint", pointer, "i32");
-        let units = self.out.immediate("ashr", address, 4);
-        let units = self.out.immediate("add", units, displacement >> 4);
-        let low = self.out.cast("zext", units, "i64");
-        self.out.immediate("or", low, SWIZZLED_ROWS)
-    }
-
-    /// A warpgroup instruction that changes `locals` in place, and has no results.
-    fn update(&mut self, text: &str, locals: &[Local], inputs: &[Register]) -> Vec<Register> {
-        let before: Vec<_> = locals.iter().map(|local| self.out.get(self.locals[local])).collect();
-        let after = self.out.asm_in_place(Effect::CollectiveMemory, text, &before, inputs);
-        for (local, value) in locals.iter().zip(after) {
-            self.out.set(self.locals[local], value);
-        }
-        Vec::new()
     }
 }

@@ -1,10 +1,11 @@
 //! Final thread IR to MLIR text, in the `llvm` and `nvvm` dialects.
 //!
 //! This module writes the kernel's frame. `control`, `arithmetic` and `memory` write what LLVM
-//! understands and should optimise, and `instructions` spells every PTX instruction that we pick ourselves.
+//! understands and should optimise, and `instructions` and `hopper` spell the PTX that we pick ourselves.
 
 mod arithmetic;
 mod control;
+mod hopper;
 mod instructions;
 mod memory;
 mod writer;
@@ -17,7 +18,9 @@ use phobos_ir::{Chip, Diagnostic, ParameterKind, Scalar};
 use control::Exits;
 #[cfg(feature = "mlir")]
 pub(crate) use writer::CONVERGENT_MARK;
-use writer::{GLOBAL_POINTER, Register, SHARED_POINTER, Slot, Writer, bits_of, list, type_of};
+use writer::{
+    GENERIC_POINTER, GLOBAL_POINTER, Register, SHARED_POINTER, Slot, Writer, bits_of, list, type_of,
+};
 
 const SHARED_SYMBOL: &str = "@shared_memory";
 
@@ -91,7 +94,7 @@ struct Emitter<'k> {
     /// The index of each `For`.
     counters: HashMap<Label, Slot>,
     exits: HashMap<Label, Exits>,
-    /// The machine-level parameters: the declared ones, then the extents.
+    /// The machine-level parameters: the declared ones, the extents, and the tensor maps.
     parameters: Vec<Register>,
     /// The start of the block's shared memory.
     shared: Register,
@@ -109,7 +112,9 @@ impl Emitter<'_> {
         });
         let not_negative = " {llvm.range = #llvm.constant_range<i32, 0, -2147483648>}";
         let extents = contract.extents.iter().map(|_| ("i32", not_negative));
-        list(declared.chain(extents).map(|(ty, attributes)| {
+        let in_place = " {llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}";
+        let maps = contract.tensor_maps.iter().map(|_| (GENERIC_POINTER, in_place));
+        list(declared.chain(extents).chain(maps).map(|(ty, attributes)| {
             let register = self.out.register(ty);
             self.parameters.push(register);
             format!("{register}: {ty}{attributes}")
@@ -122,13 +127,12 @@ impl Emitter<'_> {
         ir::walk(&kernel.body, &mut |inst| {
             let locals = match &inst.op {
                 Op::Get(local) | Op::Set(local) => std::slice::from_ref(local),
-                Op::Wgmma { accumulators, .. } | Op::WgmmaWait { accumulators, .. } => accumulators,
                 &Op::For { label, .. } => {
                     let ty = control::counter_type(self.scalar(inst.args[0]));
                     self.counters.insert(label, self.out.slot(ty));
                     return;
                 }
-                _ => return,
+                op => op.accumulators(),
             };
             for &local in locals {
                 self.locals

@@ -8,6 +8,7 @@ use phobos_ir::Scalar;
 /// so it is added to the LLVM IR wherever this comment is found.
 pub(crate) const CONVERGENT_MARK: &str = " // convergent";
 
+pub(super) const GENERIC_POINTER: &str = "!llvm.ptr";
 pub(super) const GLOBAL_POINTER: &str = "!llvm.ptr<1>";
 pub(super) const SHARED_POINTER: &str = "!llvm.ptr<3>";
 
@@ -257,7 +258,7 @@ fn register_class(ty: &str) -> &'static str {
         "i16" | "f16" | "bf16" => "h",
         "f32" => "f",
         "f64" => "d",
-        "i64" | GLOBAL_POINTER => "l",
+        "i64" | GENERIC_POINTER | GLOBAL_POINTER => "l",
         _ => "r",
     }
 }

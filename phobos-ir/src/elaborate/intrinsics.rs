@@ -5,9 +5,9 @@ use super::types::arranged;
 use super::value::Val;
 use super::{Elaborator, Result};
 use crate::Feature;
-use crate::ir::{Access, Address, Atomic, Base, LANES, Local, Op, Order, Scalar, Shuffle, Value};
+use crate::ir::{Access, Address, Atomic, Base, LANES, Op, Order, Scalar, Shuffle, Value};
 
-pub(super) const USAGE: [&str; 39] = [
+pub(super) const USAGE: [&str; 47] = [
     "load<read_only | stream | relaxed | acquire>(view), where the option may be left out",
     "store<relaxed | release>(view, value), where the option may be left out",
     "atomic_add<order>(element, value)",
@@ -40,9 +40,18 @@ pub(super) const USAGE: [&str; 39] = [
     "mbarrier_arrive(mbarrier[, bytes])",
     "mbarrier_try_wait(mbarrier, parity)",
     "load_matrix<transposed>(row, count), where the option may be left out",
+    "store_matrix<transposed>(row, values), where the option may be left out",
     "mma(a, b, sums)",
+    "load_box<swizzled>(shared, tensor, [coordinates], mbarrier), where the option may be left out",
+    "store_box<swizzled>(tensor, [coordinates], shared), where the option may be left out",
+    "store_box_commit()",
+    "store_box_wait(pending)",
+    "wgmma_fence(sums and fragments..)",
+    "wgmma_start<transposed_a | transposed_b | transposed_both>(sums, a, shared b[, adds]), where the option \
+     may be left out",
+    "wgmma_commit()",
     "wgmma(sums, a, shared b)",
-    "wgmma_wait(pending) or wgmma_wait(0, sums)",
+    "wgmma_wait(pending, finished sums..)",
     "take_registers(count)",
     "release_registers(count)",
     "wait_for_previous()",
@@ -81,8 +90,14 @@ impl<'p> Elaborator<'p, '_> {
         option: Option<&str>,
         args: &[Val<'p>],
     ) -> Result<Val<'p>> {
-        let groups =
-            [Self::memory_intrinsic, Self::warp_intrinsic, Self::async_intrinsic, Self::matrix_intrinsic];
+        let groups = [
+            Self::memory_intrinsic,
+            Self::warp_intrinsic,
+            Self::async_intrinsic,
+            Self::matrix_intrinsic,
+            Self::box_intrinsic,
+            Self::warpgroup_intrinsic,
+        ];
         for group in groups {
             if let Some(result) = group(self, name, option, args)? {
                 return Ok(result);
@@ -91,18 +106,18 @@ impl<'p> Elaborator<'p, '_> {
         self.fail(format!("the call is {}", usage_among(&USAGE, name).unwrap_or(name)))
     }
 
-    fn scalar_arg(&mut self, place: &Val<'p>, ty: Scalar) -> Result<Value> {
+    pub(super) fn scalar_arg(&mut self, place: &Val<'p>, ty: Scalar) -> Result<Value> {
         let value = self.read(place)?;
         self.coerce_run(&value, ty)
     }
 
-    fn count_arg(&mut self, place: &Val<'p>, least: usize, most: usize) -> Result<u32> {
+    pub(super) fn count_arg(&mut self, place: &Val<'p>, least: usize, most: usize) -> Result<u32> {
         let value = self.read(place)?;
         self.count(&value, least, most).map(|count| count as u32)
     }
 
     /// A vector's element type, and its bits as words.
-    fn words_arg(&mut self, place: &Val<'p>) -> Result<(Scalar, Vec<Value>)> {
+    pub(super) fn words_arg(&mut self, place: &Val<'p>) -> Result<(Scalar, Vec<Value>)> {
         let value = self.read(place)?;
         let scalars = self.scalars(&value)?;
         let element = self.ir.ty(scalars[0]).element;
@@ -112,7 +127,7 @@ impl<'p> Elaborator<'p, '_> {
         Ok((element, self.ir.reinterpret(&scalars, Scalar::U32)))
     }
 
-    fn address_arg(&mut self, place: &Val<'p>, shared: bool) -> Result<Address> {
+    pub(super) fn address_arg(&mut self, place: &Val<'p>, shared: bool) -> Result<Address> {
         let address = self.start_of(place)?;
         if matches!(address.place.base, Base::Shared(_)) != shared {
             return self
@@ -121,7 +136,7 @@ impl<'p> Elaborator<'p, '_> {
         Ok(address)
     }
 
-    fn mbarrier_arg(&mut self, place: &Val<'p>) -> Result<Address> {
+    pub(super) fn mbarrier_arg(&mut self, place: &Val<'p>) -> Result<Address> {
         match place {
             Val::View(view) if view.element == Scalar::U64 && view.axes.is_empty() => {
                 self.address_arg(place, true)
@@ -130,7 +145,7 @@ impl<'p> Elaborator<'p, '_> {
         }
     }
 
-    fn act(&mut self, op: Op, args: &[Value]) -> Result<Option<Val<'p>>> {
+    pub(super) fn act(&mut self, op: Op, args: &[Value]) -> Result<Option<Val<'p>>> {
         self.ir.effect(op, args);
         Ok(Some(Val::Nothing))
     }
@@ -351,6 +366,14 @@ impl<'p> Elaborator<'p, '_> {
                 let words = self.per_thread(op, &[from.offset], Scalar::U32, count as usize);
                 Ok(Some(Val::vector(self.ir.reinterpret(&words, view.element))))
             }
+            ("store_matrix", None | Some("transposed"), [row, values]) => {
+                let (to, (_, words)) = (self.address_arg(row, true)?, self.words_arg(values)?);
+                if !matches!(words.len(), 1 | 2 | 4) {
+                    return self.fail("`store_matrix` stores 1, 2 or 4 matrices, from 32 bits of each lane");
+                }
+                let op = Op::StoreMatrix { to: to.place, transposed: option.is_some() };
+                self.act(op, &[vec![to.offset], words].concat())
+            }
             ("mma", None, [a, b, sums]) => {
                 let ((element, a), (other, b)) = (self.words_arg(a)?, self.words_arg(b)?);
                 let summed = match (element, a.len(), b.len()) {
@@ -371,41 +394,7 @@ impl<'p> Elaborator<'p, '_> {
                 self.mark_per_thread(&results);
                 Ok(Some(Val::vector(results)))
             }
-            ("wgmma", None, [sums, a, b]) => {
-                let ((element, mut values), b) = (self.words_arg(a)?, self.address_arg(b, true)?);
-                let accumulators = self.accumulators(sums)?;
-                let shaped = accumulators.len() % 4 == 0 && accumulators.len() <= 128;
-                if !shaped || values.len() != 4 || !matches!(element, Scalar::F16 | Scalar::BF16) {
-                    return self.fail("`wgmma` takes 8 `f16` or `bf16`, and a multiple of 4 sums up to 128");
-                }
-                values.push(b.offset);
-                self.act(Op::Wgmma { element, b: b.place, accumulators }, &values)
-            }
-            ("wgmma_wait", None, [pending, sums @ ..]) => {
-                let pending = self.count_arg(pending, 0, if sums.is_empty() { 7 } else { 0 })?;
-                let accumulators = self.each(sums, Self::accumulators)?.concat();
-                self.act(Op::WgmmaWait { pending, accumulators }, &[])
-            }
-            ("take_registers" | "release_registers", None, [count]) => {
-                let count = self.count_arg(count, 24, 256)?;
-                if !count.is_multiple_of(8) {
-                    return self.fail("registers move in multiples of 8");
-                }
-                self.act(Op::SetRegisters { count, increase: name == "take_registers" }, &[])
-            }
             _ => Ok(None),
         }
-    }
-
-    /// The locals that `wgmma` updates in place.
-    fn accumulators(&mut self, sums: &Val<'p>) -> Result<Vec<Local>> {
-        let leaves = self.leaves(sums)?;
-        self.each(leaves, |this, leaf| match leaf {
-            Val::Slot(local) if this.ir.kernel.locals[local].ty == Scalar::F32.into() => {
-                this.variables.forget(local);
-                Ok(local)
-            }
-            _ => this.mismatch("a `var` that is a vector of `f32`", sums),
-        })
     }
 }

@@ -10,6 +10,7 @@ mod builtins;
 mod calls;
 mod control;
 mod expressions;
+mod hopper;
 mod intrinsics;
 mod names;
 mod signature;
@@ -43,6 +44,7 @@ pub(crate) fn kernel(program: &Program, source: &ast::Kernel, chip: Chip) -> Res
             chip,
             parameters: Vec::new(),
             extents: Vec::new(),
+            tensor_maps: Vec::new(),
             threads: 0,
             shared_bytes: 0,
             dependent: false,

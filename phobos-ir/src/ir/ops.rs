@@ -101,7 +101,28 @@ pub enum Op {
         mbarrier: Place,
         evict_first: bool,
     },
-    /// Makes this thread's writes to shared memory visible to bulk copies and `Wgmma`.
+    /// `shared offset, mbarrier offset, i32 coordinates.. ->`: starts a TMA copy of the box whose first element
+    /// has these coordinates, outermost first. Elements outside the tensor become zeros, and the mbarrier
+    /// counts the whole box's bytes. The last coordinate is a multiple of 16 bytes. The box starts in shared
+    /// memory at a multiple of 128 bytes, or of 8 rows if it is swizzled.
+    LoadBox {
+        to: Place,
+        from: Map,
+        mbarrier: Place,
+    },
+    /// `shared offset, i32 coordinates.. ->`: the reverse of `LoadBox`, after a `FenceAsync` by the writers.
+    /// No coordinate is negative, and elements past the tensor's edge are dropped. Nothing in the same
+    /// launch may use the elements that it writes.
+    StoreBox {
+        to: Map,
+        from: Place,
+    },
+    /// Closes this thread's group of `StoreBox`es.
+    StoreBoxCommit,
+    /// Waits until at most this many of the thread's groups are still reading shared memory. A block must not
+    /// end before all have finished.
+    StoreBoxWait(u32),
+    /// Makes this thread's writes to shared memory visible to bulk copies, boxes and `Wgmma`.
     FenceAsync,
 
     /// `offset -> u32..`: `ldmatrix` of one, two or four 8 x 8 matrices of 16-bit elements.
@@ -109,20 +130,39 @@ pub enum Op {
         from: Place,
         transposed: bool,
     },
+    /// `offset, u32.. ->`: `stmatrix`, the inverse of `LoadMatrix`.
+    StoreMatrix {
+        to: Place,
+        transposed: bool,
+    },
     /// `a: u32.., b: u32.., c0, c1, c2, c3 -> d0, d1, d2, d3`: `mma.sync` of shape m16n8, row by column.
     /// Two words of `a` and one of `b` are k8 for `f16`. Four and two are k16 for `f16` and `bf16`, which
     /// accumulate in `f32`, and k32 for `i8`, which accumulates in `i32`.
     Mma(Scalar),
-    /// `a0, a1, a2, a3, offset ->`: fences, starts and commits one `wgmma` of shape m64k16, with `a` in
-    /// registers and `n` twice the number of `f32` accumulators. `b` is `n` rows of 128 bytes under the
-    /// 128-byte swizzle, starting at a multiple of 1024; adding 32 bytes moves on to the next 16 columns.
-    Wgmma {
-        element: Scalar,
-        b: Place,
+    /// `u32.. ->`: orders earlier uses of registers before the `Wgmma`s that follow. It names the accumulators
+    /// that they add to (not those that they first overwrite), and its args are their `a` words, so that all
+    /// are computed by here. Otherwise ptxas runs the multiplications one after another.
+    WgmmaFence {
         accumulators: Vec<Local>,
     },
-    /// Waits until at most `pending` of the warpgroup's `Wgmma`s are unfinished. With none pending,
-    /// `accumulators` may be read and written again.
+    /// `a0, a1, a2, a3, b offset[, bool] ->`, or `a offset, b offset[, bool] ->` if `a` is in shared memory:
+    /// starts one `wgmma` of shape m64k16, with `n` twice the number of `f32` accumulators. Given `false`, it
+    /// overwrites them and does not add. Warp `w` of the warpgroup has rows `16 w..` of `a` and of the sums,
+    /// laid out as for `Mma`, with four accumulators for every 8 columns.
+    ///
+    /// The `a` words must not be computed anew, by the next round of a loop, until a wait has covered it.
+    Wgmma {
+        element: Scalar,
+        a: Option<SharedMatrix>,
+        b: SharedMatrix,
+        accumulators: Vec<Local>,
+        /// Whether it is a whole group, with a fence before it and a commit after.
+        alone: bool,
+    },
+    /// Closes the warpgroup's group of `Wgmma`s.
+    WgmmaCommit,
+    /// Waits until at most `pending` of the warpgroup's groups are unfinished. `accumulators`, which none of
+    /// those may use, may then be read and written again.
     WgmmaWait {
         pending: u32,
         accumulators: Vec<Local>,
@@ -258,6 +298,36 @@ pub struct Place {
     pub displacement: i64,
 }
 
+/// One of the contract's tensor maps, from [`Kernel::tensor_map`](super::Kernel::tensor_map).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Map {
+    pub index: usize,
+    /// The parameter that it maps.
+    pub tensor: usize,
+}
+
+/// A `Wgmma` operand in shared memory: 16 along `k`, by 64 (`a`) or `n` (`b`) along `mn`.
+///
+/// It lies in rows of `row_bytes` (32, 64 or 128) under that width's swizzle, as a swizzled `LoadBox` leaves
+/// it. Its offset is the same throughout the warpgroup, and names element (0, 0) before swizzling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SharedMatrix {
+    pub place: Place,
+    pub row_bytes: u32,
+    pub major: Major,
+}
+
+/// Which index of a [`SharedMatrix`] runs along its rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Major {
+    /// Element `(mn, k)` is at `mn * row_bytes + 2 * k`. The offset is a multiple of 8 rows, plus a multiple
+    /// of 32 bytes within the row: adding 32 moves on to the next 16 along `k`.
+    K,
+    /// With `w = row_bytes / 2`, element `(mn, k)` is at `mn / w * panel_bytes + k * row_bytes + mn % w * 2`.
+    /// The offset and `panel_bytes` are multiples of 8 rows: adding 16 rows moves on to the next 16 along `k`.
+    Mn { panel_bytes: u32 },
+}
+
 /// How a load or store meets the caches and other threads. Shared memory takes only `Plain`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
@@ -345,6 +415,16 @@ impl TileView {
     pub const ARGS: usize = 7;
 }
 
+impl SharedMatrix {
+    /// Whether a `wgmma` descriptor can say this.
+    pub(crate) fn is_valid(&self) -> bool {
+        let panel_bytes = if let Major::Mn { panel_bytes } = self.major { panel_bytes } else { 0 };
+        matches!(self.row_bytes, 32 | 64 | 128)
+            && panel_bytes.is_multiple_of(8 * self.row_bytes)
+            && panel_bytes < 1 << 18
+    }
+}
+
 impl Base {
     /// The type of an offset from this base.
     pub fn offset_type(self) -> Scalar {
@@ -371,7 +451,9 @@ impl Op {
         Some(match self {
             CopyAsync { .. } | CopyCommit | CopyWait(_) => Feature::AsyncCopy,
             MbarrierInit(_) | MbarrierArrive(_) | MbarrierTryWait(_) => Feature::BulkCopy,
-            CopyBulk { .. } | FenceAsync => Feature::BulkCopy,
+            CopyBulk { .. } | FenceAsync | StoreMatrix { .. } => Feature::BulkCopy,
+            LoadBox { .. } | StoreBox { .. } | StoreBoxCommit | StoreBoxWait(_) => Feature::BulkCopy,
+            WgmmaFence { .. } | WgmmaCommit => Feature::Wgmma,
             Mma(Scalar::BF16) => Feature::Bf16,
             Mma(_) if args > 7 => Feature::DeepMma,
             Wgmma { .. } | WgmmaWait { .. } | SetRegisters { .. } => Feature::Wgmma,

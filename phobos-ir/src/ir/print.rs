@@ -121,7 +121,22 @@ impl Printer<'_> {
             Op::LoadMatrix { transposed, .. } | Op::Dot { transposed } => {
                 settings.extend(flag(*transposed, "transposed"))
             }
-            Op::Mma(element) | Op::Wgmma { element, .. } => settings.push(element.to_string()),
+            Op::StoreMatrix { transposed, .. } => settings.extend(flag(*transposed, "transposed")),
+            Op::LoadBox { from: map, .. } | Op::StoreBox { to: map, .. } => {
+                let map = &self.kernel.contract.tensor_maps[map.index];
+                settings.push(format!("{}{:?}", self.base(Base::Tensor(map.tensor)), map.lengths));
+                settings.extend(flag(map.swizzled, "swizzled"));
+            }
+            Op::StoreBoxWait(pending) => settings.push(pending.to_string()),
+            Op::Mma(element) => settings.push(element.to_string()),
+            Op::Wgmma { element, a, b, alone, .. } => {
+                settings.push(element.to_string());
+                settings.extend(a.iter().chain([b]).map(|matrix| match matrix.major {
+                    Major::K => format!("k-major {}", matrix.row_bytes),
+                    Major::Mn { panel_bytes } => format!("mn-major {} by {panel_bytes}", matrix.row_bytes),
+                }));
+                settings.extend(flag(*alone, "alone"));
+            }
             Op::SetRegisters { count, increase } => {
                 settings.push(format!("{} to {count}", if *increase { "up" } else { "down" }))
             }

@@ -1,7 +1,7 @@
 //! Questions that passes ask of any op or value.
 
-use super::{Base, Inst, Kernel, Local, Op, Place, Shared, Value, ValueInfo};
-use crate::Span;
+use super::{Base, Inst, Kernel, Local, Map, Op, Place, Shared, Value, ValueInfo};
+use crate::{Span, TensorMap};
 
 impl Op {
     /// The places that the op names, in the order of their offsets among its args.
@@ -12,13 +12,28 @@ impl Op {
                 [Some(place), None, None]
             }
             MbarrierInit(place) | MbarrierArrive(place) | MbarrierTryWait(place) => [Some(place), None, None],
-            LoadMatrix { from: place, .. } | Wgmma { b: place, .. } => [Some(place), None, None],
+            LoadMatrix { from: place, .. } | StoreMatrix { to: place, .. } => [Some(place), None, None],
+            Wgmma { a, b, .. } => [a.map(|a| a.place), Some(b.place), None],
+            LoadBox { to, mbarrier, .. } => [Some(to), Some(mbarrier), None],
+            StoreBox { from, .. } => [Some(from), None, None],
             TileLoad(view) | TileStore(view) => [Some(view.place), None, None],
             CopyAsync { to, from, .. } => [Some(to), Some(from), None],
             CopyBulk { to, from, mbarrier, .. } => [Some(to), Some(from), Some(mbarrier)],
             _ => [None; 3],
         };
         places.into_iter().flatten()
+    }
+
+    /// The tensors and buffers that the op uses, through a place or a map.
+    pub(crate) fn bases(&self) -> impl Iterator<Item = Base> + use<> {
+        self.places().map(|place| place.base).chain(self.map().map(|map| Base::Tensor(map.tensor)))
+    }
+
+    pub(crate) fn map(&self) -> Option<Map> {
+        match *self {
+            Op::LoadBox { from: map, .. } | Op::StoreBox { to: map, .. } => Some(map),
+            _ => None,
+        }
     }
 
     /// The shared buffers among the op's places.
@@ -32,15 +47,19 @@ impl Op {
     /// The tensor or buffer whose data the op changes.
     pub(crate) fn written(&self) -> Option<Base> {
         use Op::*;
-        let writes =
-            matches!(self, Store(..) | Atomic(..) | TileStore(_) | CopyAsync { .. } | CopyBulk { .. });
+        if let StoreBox { to, .. } = self {
+            return Some(Base::Tensor(to.tensor));
+        }
+        let writes = matches!(self, Store(..) | Atomic(..) | TileStore(_) | StoreMatrix { .. })
+            || matches!(self, CopyAsync { .. } | CopyBulk { .. } | LoadBox { .. });
         self.places().next().filter(|_| writes).map(|place| place.base)
     }
 
     /// The locals that the op reads and writes in place.
-    pub(crate) fn accumulators(&self) -> &[Local] {
+    pub fn accumulators(&self) -> &[Local] {
         match self {
             Op::Wgmma { accumulators, .. } | Op::WgmmaWait { accumulators, .. } => accumulators,
+            Op::WgmmaFence { accumulators } => accumulators,
             _ => &[],
         }
     }
@@ -66,6 +85,16 @@ impl Inst {
 }
 
 impl Kernel {
+    /// Adds a tensor map to the contract, unless it is there already.
+    pub(crate) fn tensor_map(&mut self, map: TensorMap) -> Map {
+        let (maps, tensor) = (&mut self.contract.tensor_maps, map.tensor);
+        let index = maps.iter().position(|known| *known == map).unwrap_or_else(|| {
+            maps.push(map);
+            maps.len() - 1
+        });
+        Map { index, tensor }
+    }
+
     /// Whether an instruction takes or gives a tile.
     pub(crate) fn handles_tiles(&self, inst: &Inst) -> bool {
         inst.args.iter().chain(&inst.results).any(|&value| self.values[value].ty.shape.is_some())

@@ -141,6 +141,11 @@ impl Verifier<'_> {
                 }
             }
         }
+        if let Some(Map { index, tensor }) = op.map() {
+            let contract = &self.kernel.contract;
+            let map = contract.tensor_maps.get(index).filter(|map| map.tensor == tensor);
+            map.ok_or("names no tensor map")?.flaw(contract).map_or(Ok(()), Err)?;
+        }
         let shared = |place: &Place| matches!(place.base, Base::Shared(_));
         let fits = match op {
             Op::Load(place, access) => !shared(place) || *access == Access::Plain,
@@ -205,7 +210,14 @@ impl Verifier<'_> {
             (Op::MbarrierInit(_), [I32, I32], []) | (Op::MbarrierArrive(_), [I32] | [I32, I32], []) => true,
             (Op::MbarrierTryWait(_), [I32, I32], [Bool]) => true,
             (Op::CopyBulk { .. }, [I32, I64, I32, I32], []) => true,
-            (Op::LoadMatrix { .. }, [I32], words) => vector(words) && words[0] == U32,
+            (Op::LoadBox { from: map, .. }, [I32, I32, coordinates @ ..], [])
+            | (Op::StoreBox { to: map, .. }, [I32, coordinates @ ..], []) => {
+                all(coordinates, I32) && coordinates.len() == contract.tensor_maps[map.index].lengths.len()
+            }
+            (Op::StoreBoxCommit | Op::StoreBoxWait(_) | Op::WgmmaCommit, [], []) => true,
+            (Op::LoadMatrix { .. }, [I32], words) | (Op::StoreMatrix { .. }, [I32, words @ ..], []) => {
+                vector(words) && words[0] == U32
+            }
             (Op::Mma(element), _, [sum, _, _, _]) => {
                 let (words, sums) = args.split_at(args.len().saturating_sub(4));
                 matches!((element, words.len(), sum), (F16, 3 | 6, F32) | (BF16, 6, F32) | (I8, 6, I32))
@@ -213,10 +225,15 @@ impl Verifier<'_> {
                     && all(sums, *sum)
                     && all(results, *sum)
             }
-            (Op::Wgmma { element: F16 | BF16, .. }, [U32, U32, U32, U32, I32], []) => {
+            (Op::Wgmma { element: F16 | BF16, a, b, .. }, [operands @ .., Bool] | operands, []) => {
                 let count = op.accumulators().len();
-                accumulators() && (4..=128).contains(&count) && count.is_multiple_of(4)
+                matches!((a, operands), (None, [U32, U32, U32, U32, I32]) | (Some(_), [I32, I32]))
+                    && a.iter().chain([b]).all(SharedMatrix::is_valid)
+                    && accumulators()
+                    && (4..=128).contains(&count)
+                    && count.is_multiple_of(4)
             }
+            (Op::WgmmaFence { .. }, words, []) => all(words, U32) && accumulators(),
             (Op::WgmmaWait { .. }, [], []) => accumulators(),
             (Op::Touch(_), [], []) => self.level == Level::Tile,
             (Op::If, [Bool], []) => true,

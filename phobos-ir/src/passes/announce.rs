@@ -81,7 +81,7 @@ impl Announcer {
             if matches!(op, Op::TileLoad(_) | Op::TileStore(_) | Op::Prefetch(_)) {
                 return;
             }
-            for base in op.places().map(|place| place.base) {
+            for base in op.bases() {
                 let usage = match op {
                     Op::Atomic(..) => Usage::Atomic,
                     _ if op.written() == Some(base) => Usage::Write,

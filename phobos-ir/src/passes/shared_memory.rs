@@ -90,7 +90,7 @@ impl Scan {
             match &inst.op {
                 Op::Touch(uses) => uses.iter().for_each(|it| self.note(it.base, it.usage == Usage::Fill)),
                 // These go on after the instruction, until a wait that does not name the buffer.
-                Op::CopyBulk { .. } | Op::Wgmma { .. } => {
+                Op::CopyBulk { .. } | Op::LoadBox { .. } | Op::StoreBox { .. } | Op::Wgmma { .. } => {
                     self.buffers.extend(inst.op.buffers().map(|it| (it, None)))
                 }
                 op => op.places().for_each(|place| self.note(place.base, false)),

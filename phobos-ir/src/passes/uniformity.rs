@@ -81,7 +81,10 @@ fn fault(kernel: &Kernel, inst: &Inst, control: Dependence, operands: Dependence
         | LoadMatrix { .. }
         | Mma(_)
         | Wgmma { .. }
+        | WgmmaFence { .. }
+        | WgmmaCommit
         | WgmmaWait { .. }
+        | StoreMatrix { .. }
         | SetRegisters { .. }
             if control & PLAIN != 0 =>
         {

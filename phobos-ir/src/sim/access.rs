@@ -53,7 +53,11 @@ impl Located {
 
 /// Up to [`PIECE`] bytes on their way through a copy, and which of them have been written.
 #[derive(Clone, Copy)]
-struct Piece([u8; PIECE], u16);
+pub(super) struct Piece([u8; PIECE], u16);
+
+impl Piece {
+    pub const ZEROS: Piece = Piece([0; PIECE], u16::MAX);
+}
 
 fn acquires(order: Order) -> bool {
     matches!(order, Order::Acquire | Order::AcquireRelease)
@@ -360,7 +364,7 @@ impl Turn<'_, '_> {
     }
 
     /// Reads for a copy, which passes on unwritten bytes as they are.
-    fn fetch(
+    pub fn fetch(
         &mut self,
         from: &Located,
         at: usize,
@@ -374,7 +378,7 @@ impl Turn<'_, '_> {
         Ok(Piece(data, storage.written(at, bytes)))
     }
 
-    fn deliver(
+    pub fn deliver(
         &mut self,
         to: (&Located, usize),
         piece: Piece,
@@ -398,7 +402,7 @@ impl Turn<'_, '_> {
             let (agent, epoch) = (self.warp.view.copies, self.warp.groups[lane] + 1);
             let stamp = Stamp { agent, epoch, ..self.warp.stamp(Via::AsyncCopy, false, 1 << lane) };
             let piece = match reading >> lane & 1 {
-                0 => Piece([0; PIECE], u16::MAX),
+                0 => Piece::ZEROS,
                 _ => self.fetch(&from, from.at[lane], bytes, lane, stamp)?,
             };
             self.deliver((&to, to.at[lane]), piece, bytes, lane, stamp)?;

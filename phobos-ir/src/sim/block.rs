@@ -1,5 +1,6 @@
 //! A resident block: its warps, shared memory and barriers.
 
+use super::boxes::BoxStores;
 use super::clock::{Agent, BlockSerial, Clock, View};
 use super::fault::{Fault, Outcome};
 use super::grid::Grid;
@@ -110,7 +111,12 @@ impl Block {
         if let Some(step) = self.state.mbarriers.iter().find_map(Mbarrier::unawaited_copy) {
             return Some(("the block ends without waiting for this bulk copy", Some(step)));
         }
-        let uneven = |group: &[Warp]| group.iter().any(|warp| warp.wgmmas != group[0].wgmmas);
+        if let Some(step) = self.warps.iter().flat_map(|warp| &warp.box_stores).find_map(BoxStores::unawaited)
+        {
+            return Some(("the block ends without waiting for this store of a box", Some(step)));
+        }
+        let uneven =
+            |group: &[Warp]| group.iter().any(|warp| warp.products.started != group[0].products.started);
         let cause = "the four warps of a warpgroup did not all run the same wgmmas";
         self.warps.chunks(WARPGROUP).any(uneven).then_some((cause, None))
     }

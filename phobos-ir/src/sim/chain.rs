@@ -65,6 +65,7 @@ fn run_each(
             settings,
             size: launch.grid(),
             tensors,
+            extents: &launch.words()[tensors.len()..],
             initial_registers: initial_registers(launch),
             memory,
             history: &history,

@@ -1,8 +1,8 @@
 //! Happens-before, by vector clocks.
 //!
-//! Every access is made by an *agent* of a block, at one of that agent's *epochs*. A warp is three
-//! agents: its threads, whose epoch advances at each release; its `cp.async` copies, a group to an
-//! epoch; and its `wgmma`s, one to an epoch. An mbarrier is the agent of the bulk copies that it
+//! Every access is made by an *agent* of a block, at one of that agent's *epochs*. A warp is four
+//! agents: its threads, whose epoch advances at each release; and its `cp.async` copies, `wgmma`s and
+//! stores of boxes, each a group to an epoch. An mbarrier is the agent of the bulk copies that it
 //! counts, a phase to an epoch. So an asynchronous operation stays unordered with everything, its
 //! own thread included, until a wait makes its epoch known.
 //!
@@ -207,10 +207,11 @@ impl History {
 #[derive(Default)]
 pub(super) struct View {
     pub block: BlockSerial,
-    /// The agents of the warp's threads, `cp.async` copies and `wgmma`s.
+    /// The agents of the warp's threads, `cp.async` copies, `wgmma`s and stores of boxes.
     pub threads: Agent,
     pub copies: Agent,
     pub wgmmas: Agent,
+    pub stores: Agent,
     pub epoch: u32,
     /// For each lane, how many of its groups of copies it has waited for.
     pub groups_done: [u32; LANES],
@@ -222,11 +223,11 @@ pub(super) struct View {
 }
 
 impl View {
-    pub const AGENTS_PER_WARP: Agent = 3;
+    pub const AGENTS_PER_WARP: Agent = 4;
 
     pub fn new(block: BlockSerial, warp: Agent, warps: Agent) -> Self {
-        let (copies, wgmmas) = (warps + warp, 2 * warps + warp);
-        Self { block, threads: warp, copies, wgmmas, epoch: 1, ..Self::default() }
+        let [copies, wgmmas, stores] = [1, 2, 3].map(|kind| kind * warps + warp);
+        Self { block, threads: warp, copies, wgmmas, stores, epoch: 1, ..Self::default() }
     }
 
     /// The lanes of `stamp` whose access is not ordered before what all of `lanes` do now.

@@ -35,6 +35,7 @@ pub(super) struct Grid<'g> {
     pub size: [u32; 3],
     /// By parameter; a scalar's is empty.
     pub tensors: &'g [Window],
+    pub extents: &'g [u64],
     pub initial_registers: Vec<Register>,
     pub memory: &'g mut [Allocation],
     pub history: &'g History,

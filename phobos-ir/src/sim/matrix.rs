@@ -1,10 +1,9 @@
-//! `ldmatrix`, `mma.sync` and `wgmma`, from the formulas of the PTX manual.
+//! `ldmatrix`, `stmatrix` and `mma.sync`, from the formulas of the PTX manual.
 //!
 //! They share nothing with the compiler's layouts, where a wrong table would cancel itself. The manual
 //! calls `lane / 4` the `groupID` and `lane % 4` the `threadID_in_group`: here, `group` and `member`.
 
-use super::block::WARPGROUP;
-use super::clock::{Stamp, Via};
+use super::clock::Via;
 use super::fault::Outcome;
 use super::lanes::*;
 use super::program::Effect;
@@ -20,9 +19,6 @@ const DEPTH: usize = 32;
 type A = [[f32; DEPTH]; 16];
 type B = [[f32; 8]; DEPTH];
 type Product = [[f32; 8]; 16];
-
-const SWIZZLED_ROW: usize = 128;
-const SWIZZLED_TILE: usize = 8 * SWIZZLED_ROW;
 
 /// Calls `put(lane, k, value)` for each element of a register. A lane holds neighbours along k, and
 /// the four members of a group follow each other.
@@ -48,7 +44,7 @@ fn reach(element: Scalar) -> usize {
 }
 
 /// Registers 0 and 2 hold row `group`, and 1 and 3 row `group + 8`. The last two lie further along k.
-fn gather_a(file: &[Register], slots: &[Slot], element: Scalar) -> A {
+pub(super) fn gather_a(file: &[Register], slots: &[Slot], element: Scalar) -> A {
     let mut a = [[0.0; DEPTH]; 16];
     for (index, &slot) in slots.iter().enumerate() {
         let (first_row, first_k) = (index % 2 * 8, index / 2 * reach(element));
@@ -59,7 +55,7 @@ fn gather_a(file: &[Register], slots: &[Slot], element: Scalar) -> A {
     a
 }
 
-fn multiply(a: &A, b: &[[f32; 8]]) -> Product {
+pub(super) fn multiply(a: &A, b: &[[f32; 8]]) -> Product {
     let mut product = [[0.0; 8]; 16];
     // Four rows at a time keep the adders busy.
     for (sums, rows) in product.as_chunks_mut::<4>().0.iter_mut().zip(a.as_chunks::<4>().0) {
@@ -81,7 +77,13 @@ fn fragment(product: &Product, index: usize) -> [f32; LANES] {
     each(|lane| product[lane / 4 + index / 2 % 2 * 8][lane % 4 * 2 + index % 2])
 }
 
-fn accumulate(file: &mut [Register], product: &Product, from: &[Slot], to: &[Slot], element: Scalar) {
+pub(super) fn accumulate(
+    file: &mut [Register],
+    product: &Product,
+    from: &[Slot],
+    to: &[Slot],
+    element: Scalar,
+) {
     for (index, (&from, &to)) in from.iter().zip(to).enumerate() {
         let terms = fragment(product, index);
         if element.is_float() {
@@ -94,7 +96,7 @@ fn accumulate(file: &mut [Register], product: &Product, from: &[Slot], to: &[Slo
     }
 }
 
-fn half_word(bytes: &[u8], at: usize) -> u16 {
+pub(super) fn half_word(bytes: &[u8], at: usize) -> u16 {
     u16::from_le_bytes([bytes[at], bytes[at + 1]])
 }
 
@@ -123,6 +125,25 @@ impl Turn<'_, '_> {
         Ok(())
     }
 
+    /// The inverse of [`Turn::load_matrix`].
+    pub fn store_matrix(&mut self, effect: &Effect, to: Place, transposed: bool) -> Outcome {
+        let words = &effect.args[1..];
+        let to = self.locate(to, effect.args[0], ALL_LANES >> (LANES - 8 * words.len()), PIECE, PIECE)?;
+        for (&slot, rows) in words.iter().zip(to.at.as_chunks::<8>().0) {
+            let register = self.warp.registers[slot as usize];
+            for (row, &at) in rows.iter().enumerate() {
+                let elements: [[u8; 2]; 8] = std::array::from_fn(|column| {
+                    let (row, column) = if transposed { (column, row) } else { (row, column) };
+                    ((register[4 * row + column / 2] >> (column % 2 * 16)) as u16).to_le_bytes()
+                });
+                let lanes = if transposed { 0x1111_1111 << (row / 2) } else { 0xf << (row * 4) };
+                let stamp = self.warp.stamp(Via::Plain, true, lanes);
+                self.write((&to, at), elements.as_flattened(), false, lanes, stamp)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn mma(&mut self, effect: &Effect, element: Scalar) {
         let (operands, c) = effect.args.split_at(effect.args.len() - 4);
         let (a_slots, b_slots) = operands.split_at(operands.len() / 3 * 2);
@@ -137,59 +158,5 @@ impl Turn<'_, '_> {
         }
         let product = multiply(&gather_a(file, a_slots, element), &b[..b_slots.len() * reach(element)]);
         accumulate(file, &product, c, &effect.results, element);
-    }
-
-    /// Each warp of the warpgroup has 16 rows of A and of the result, laid out as for `mma.sync`, with
-    /// four accumulators for every 8 columns.
-    pub fn wgmma(&mut self, effect: &Effect, element: Scalar, b: Place) -> Outcome {
-        if (self.warp.index / WARPGROUP + 1) * WARPGROUP > self.grid.warps_per_block() {
-            return Err(self.fault("wgmma needs a whole warpgroup of four warps"));
-        }
-        let (offset, columns) = (effect.args[4], 2 * effect.results.len());
-        let from = self.locate(b, offset, ALL_LANES, (columns - 1) * SWIZZLED_ROW + 2 * PIECE, 2 * PIECE)?;
-        let start = from.at[0];
-        if from.at != [start; LANES] {
-            return Err(self.fault("the lanes of a warp give wgmma different addresses"));
-        }
-        if start % SWIZZLED_TILE >= SWIZZLED_ROW {
-            let at = self.describe(&from, start);
-            let cause = format!("misaligned access: wgmma's tile at {at} must start at a multiple of 1024");
-            return Err(self.fault(cause));
-        }
-        self.warp.wgmmas += 1;
-        let (agent, epoch) = (self.warp.view.wgmmas, self.warp.wgmmas);
-        let stamp = Stamp { agent, epoch, ..self.warp.stamp(Via::Wgmma, false, ALL_LANES) };
-        let a = gather_a(&self.warp.registers, &effect.args[..4], element);
-        for (tile, sums) in effect.results.chunks(4).enumerate() {
-            let mut bits = [[0; 8]; 16];
-            for (column, first_k) in (0..8).flat_map(|column| [(column, 0), (column, 8)]) {
-                // The swizzle XORs bits 7 to 9 of an address into bits 4 to 6.
-                let plain = start + tile * SWIZZLED_TILE + column * SWIZZLED_ROW + 2 * first_k;
-                let at = plain ^ (plain >> 7 & 7) << 4;
-                if at + PIECE > from.window.start + from.window.bytes {
-                    return Err(self.fault(format!("overrun: wgmma reads {}", self.describe(&from, at))));
-                }
-                self.read(&from, at, PIECE, ALL_LANES, stamp)?;
-                let piece = &self.block.shared.bytes[at..at + PIECE];
-                (0..8).for_each(|k| bits[first_k + k][column] = half_word(piece, 2 * k));
-            }
-            let mut b = [[0.0; 8]; 16];
-            for (value, &bits) in b.as_flattened_mut().iter_mut().zip(bits.as_flattened()) {
-                let bits = u32::from(bits);
-                *value = if element == Scalar::F16 { f16_value(bits) } else { f32::from_bits(bits << 16) };
-            }
-            accumulate(&mut self.warp.registers, &multiply(&a, &b), sums, sums, element);
-        }
-        self.warp.accumulating.resize(self.warp.registers.len(), false);
-        effect.results.iter().for_each(|&slot| self.warp.accumulating[slot as usize] = true);
-        Ok(())
-    }
-
-    pub fn wait_for_wgmma(&mut self, pending: u32) {
-        let (agent, done) = (self.warp.view.wgmmas, self.warp.wgmmas.saturating_sub(pending));
-        self.warp.view.clock_mut(ALL_LANES).own_block.learn(agent, done, ALL_LANES);
-        if pending == 0 {
-            self.warp.accumulating.clear();
-        }
     }
 }

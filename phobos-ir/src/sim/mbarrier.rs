@@ -57,7 +57,7 @@ impl Mbarrier {
 }
 
 impl Turn<'_, '_> {
-    fn operand(&self, slot: Slot, lane: usize) -> i64 {
+    pub fn operand(&self, slot: Slot, lane: usize) -> i64 {
         (self.warp.registers[slot as usize][lane] as i32).into()
     }
 

@@ -12,6 +12,7 @@ mod slots;
 // Running goes down from the `queue` through a `chain` of launches, a `grid`, a `block` and a `warp`.
 mod access;
 mod block;
+mod boxes;
 mod chain;
 mod fault;
 mod grid;
@@ -19,6 +20,7 @@ mod matrix;
 mod mbarrier;
 mod queue;
 mod warp;
+mod wgmma;
 
 // Memory is `storage`, whose `shadow` finds races with the help of each warp's `clock`.
 mod clock;

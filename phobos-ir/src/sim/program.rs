@@ -72,7 +72,7 @@ pub(super) enum Steer {
 pub(super) struct Effect {
     pub op: Op,
     pub args: Vec<Slot>,
-    /// For a `Wgmma`, its accumulators.
+    /// For a `Wgmma` or its wait, the accumulators.
     pub results: Vec<Slot>,
     /// The type of the results, or else of the last argument.
     pub ty: Scalar,
@@ -103,14 +103,11 @@ impl Program {
     pub fn new(kernel: &Arc<Kernel>) -> Result<Self, Diagnostic> {
         let mut writes = vec![false; kernel.contract.parameters.len()];
         let mut accumulates = vec![false; kernel.locals.len()];
-        ir::walk(&kernel.body, &mut |inst| match &inst.op {
-            Op::Store(place, _) | Op::Atomic(place, ..) => {
-                if let Base::Tensor(index) = place.base {
-                    writes[index] = true;
-                }
+        ir::walk(&kernel.body, &mut |inst| {
+            if let Some(Base::Tensor(index)) = inst.op.written() {
+                writes[index] = true;
             }
-            Op::Wgmma { accumulators, .. } => accumulators.iter().for_each(|l| accumulates[l.index()] = true),
-            _ => {}
+            inst.op.accumulators().iter().for_each(|local| accumulates[local.index()] = true);
         });
         let program = Program {
             kernel: kernel.clone(),
@@ -264,7 +261,7 @@ impl Flattener<'_> {
         let slots = |operands: &[Operand]| operands.iter().map(|operand| operand.slot).collect();
         let ty = results.first().or(args.last()).map_or(Scalar::U32, |operand| operand.ty);
         let results = match op {
-            Op::Wgmma { accumulators, .. } => {
+            Op::Wgmma { accumulators, .. } | Op::WgmmaWait { accumulators, .. } => {
                 accumulators.iter().map(|&local| self.slots.local(local, Scalar::F32)).collect()
             }
             _ => slots(results),

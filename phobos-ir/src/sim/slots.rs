@@ -95,8 +95,7 @@ impl Lives {
             inst.blocks.iter().for_each(|inner| self.visit(inner));
             let locals = match &inst.op {
                 Op::Get(local) | Op::Set(local) => std::slice::from_ref(local),
-                Op::Wgmma { accumulators, .. } | Op::WgmmaWait { accumulators, .. } => accumulators,
-                _ => &[],
+                op => op.accumulators(),
             };
             let values = inst.args.iter().chain(&inst.results).map(|value| value.index());
             for variable in values.chain(locals.iter().map(|local| self.first_local + local.index())) {

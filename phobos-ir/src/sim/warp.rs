@@ -1,11 +1,13 @@
 //! Runs one warp until it has to wait.
 
 use super::block::BlockState;
+use super::boxes::BoxStores;
 use super::clock::{Stamp, Via, View};
 use super::fault::{Fault, Outcome};
 use super::grid::Grid;
 use super::lanes::*;
 use super::program::{Effect, Requirement, Steer, Step};
+use super::wgmma::Products;
 use crate::ir::{Context, Op, Scalar, Shuffle};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,9 +37,8 @@ pub(super) struct Warp {
     pub view: View,
     /// For each lane, the groups of `cp.async` that it has committed.
     pub groups: [u32; LANES],
-    pub wgmmas: u32,
-    /// For each register, whether a `wgmma` is accumulating into it. Empty if none is.
-    pub accumulating: Vec<bool>,
+    pub box_stores: [BoxStores; LANES],
+    pub products: Products,
     /// The step of the latest strong read.
     pub last_poll: usize,
     /// The first strong read of the latest loop iteration: its step, address and the signals until then.
@@ -58,8 +59,8 @@ impl Warp {
             registers: grid.initial_registers.clone(),
             view,
             groups: [0; LANES],
-            wgmmas: 0,
-            accumulating: Vec::new(),
+            box_stores: Default::default(),
+            products: Products::default(),
             last_poll: 0,
             loop_poll: None,
         }
@@ -110,7 +111,7 @@ impl Turn<'_, '_> {
                 }
                 Step::Require { requirement, value, ty } => self.require(requirement, value, ty)?,
                 Step::Touch(slot) => {
-                    if warp.accumulating.get(slot as usize) == Some(&true) {
+                    if !warp.products.touch(slot) {
                         return Err(self.fault("uses an accumulator while a wgmma is in flight"));
                     }
                 }
@@ -178,6 +179,7 @@ impl Turn<'_, '_> {
             Op::SyncWarp | Op::Barrier { .. } => self.warp.alive,
             Op::Shuffle(_) | Op::Ballot | Op::Elect | Op::LoadMatrix { .. } | Op::Mma(_) => ALL_LANES,
             Op::Wgmma { .. } | Op::WgmmaWait { .. } | Op::SetRegisters { .. } => ALL_LANES,
+            Op::WgmmaFence { .. } | Op::WgmmaCommit | Op::StoreMatrix { .. } => ALL_LANES,
             _ => return Ok(()),
         };
         match self.warp.active {
@@ -230,10 +232,17 @@ impl Turn<'_, '_> {
             Op::MbarrierArrive(place) => self.arrive(effect, place)?,
             Op::MbarrierTryWait(place) => self.try_wait(effect, place)?,
             Op::CopyBulk { to, from, mbarrier, .. } => self.copy_bulk(effect, to, from, mbarrier)?,
+            Op::LoadBox { to, from, mbarrier } => self.load_box(effect, to, from, mbarrier)?,
+            Op::StoreBox { to, from } => self.store_box(effect, to, from)?,
+            Op::StoreBoxCommit => self.commit_box_stores(active),
+            Op::StoreBoxWait(pending) => self.wait_for_box_stores(active, pending),
             Op::LoadMatrix { from, transposed } => self.load_matrix(effect, from, transposed)?,
+            Op::StoreMatrix { to, transposed } => self.store_matrix(effect, to, transposed)?,
             Op::Mma(element) => self.mma(effect, element),
-            Op::Wgmma { element, b, .. } => self.wgmma(effect, element, b)?,
-            Op::WgmmaWait { pending, .. } => self.wait_for_wgmma(pending),
+            Op::WgmmaFence { .. } => warp.products.fence(),
+            Op::Wgmma { .. } => self.wgmma(effect)?,
+            Op::WgmmaCommit => warp.products.commit(),
+            Op::WgmmaWait { pending, .. } => self.wait_for_wgmma(effect, pending)?,
             Op::WaitForPrevious => {
                 warp.view.clock_mut(ordering).waited = true;
                 self.block.waited = true;

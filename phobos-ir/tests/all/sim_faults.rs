@@ -447,6 +447,53 @@ fn wgmma_holds_its_operands_until_its_wait() {
 }
 
 #[test]
+fn a_wait_frees_only_the_groups_that_it_covers() {
+    let groups = |fence: &str, wait: &str| {
+        format!(
+            "wgmma_wait(0, sums)
+            var other: vec<f32, 4> = 7.0
+            {fence}
+            wgmma_start(other, a, b[:, 0 :+ 16], false) {}
+            wgmma_commit()
+            wgmma(sums, a, b[0, 0])
+            {wait}
+            y[t] = i32(other[0])
+            wgmma_wait(0, sums)",
+            if fence.contains("BUG") { "// !" } else { "" }
+        )
+    };
+    let early = groups("wgmma_fence(a)", "wgmma_wait(1 + i32(BUG), other) // !");
+    wgmma("", "fence_async()", "", &early).or_fails("leaves in flight");
+    let unfenced = groups("if !BUG { wgmma_fence(a) }", "wgmma_wait(1, other)");
+    wgmma("", "fence_async()", "", &unfenced).or_fails("needs a `wgmma_fence`");
+}
+
+#[test]
+fn boxes_are_cut_at_the_edge_and_hold_their_buffer_until_the_wait() {
+    let body = |first: &str, finish: &str| {
+        format!(
+            "shared s: tensor<i32>[256]
+            shared m: tensor<u64>[1]
+            if t == 0 {{
+              mbarrier_init(m[0], 1)
+              fence_async()
+              mbarrier_arrive(m[0], 32)
+              load_box(s[0 :+ 8], x, [508 + {first}
+              wait(m, 0)
+              {finish}
+            }}"
+        )
+    };
+    let gives = |first, finish| kernel(32, &body(first, finish)).gives([508, 509, 510, 511, 0, 0, 0, 0]);
+    let stored = "store_box(y, [0], s[0 :+ 8]); store_box_commit(); store_box_wait(0)";
+    gives("i32(BUG)], m[0]) // !", stored).or_fails("must start at a multiple of 16 bytes");
+    let unawaited = "store_box(y, [0], s[0 :+ 8]); store_box_commit(); store_box_wait(i32(BUG)) // !";
+    gives("0], m[0])", unawaited).or_fails("without waiting for this store");
+    let reused = format!("{unawaited}\ns[0] = 1 // !");
+    gives("0], m[0])", &reused).or_fails("may still be in flight");
+}
+
+#[test]
 fn a_dependent_launch_overlaps_the_one_before() {
     let reads_early = "if !BUG { wait_for_previous() }
         let value = y[32 + t] // !
