@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{self, CUresult};
-use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo, Launch, Region, Result};
+use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo, Function, Launch, Memory, Region, Result};
 use phobos_ir::{Chip, env};
 
 use crate::driver::{self, Card, Context, failure};
@@ -126,7 +126,9 @@ impl Device for Cuda {
 
     fn load(&self, code: &Code) -> Result<CudaFunction> {
         match code {
-            Code::Ptx { text, contract } => CudaFunction::load(&self.context, text, contract),
+            Code::Ptx { text, contract } => {
+                CudaFunction::load(&self.context, text, contract, self.info.multiprocessors)
+            }
             _ => Err(DeviceError::Failed(format!(
                 "cannot load kernel `{}`: a card takes only PTX",
                 code.contract().name
@@ -170,7 +172,8 @@ impl Device for Cuda {
     }
 
     fn launch(&self, stream: &CudaStream, launch: &Launch<CudaFunction>) -> Result<()> {
-        function::launch(&self.context, stream, launch, true)
+        let grid_state = launch.function().grid_state(&self.context, stream)?;
+        function::launch(&self.context, stream, launch, true, grid_state)
     }
 
     fn synchronize(&self, stream: &CudaStream) -> Result<()> {
@@ -180,9 +183,12 @@ impl Device for Cuda {
 
     fn record(&self, launches: &[Launch<CudaFunction>]) -> Result<CudaGraph> {
         let functions = launches.iter().map(|launch| launch.function().clone()).collect();
-        CudaGraph::capture(&self.context, functions, |stream| {
+        let has_barrier = launches.iter().any(|launch| launch.function().contract().grid_barrier);
+        let grid_state = has_barrier.then(|| function::new_grid_state(&self.context)).transpose()?;
+        let address = grid_state.as_ref().map(|state| state.region().address());
+        CudaGraph::capture(&self.context, functions, grid_state, |stream| {
             launches.iter().enumerate().try_for_each(|(index, launch)| {
-                function::launch(&self.context, stream, launch, self.graphs_overlap && index > 0)
+                function::launch(&self.context, stream, launch, self.graphs_overlap && index > 0, address)
             })
         })
     }

@@ -1,17 +1,19 @@
 //! Loads PTX, and launches it.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ffi::{CString, c_int, c_void};
 use std::mem;
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::CUfunction_attribute::{self, *};
 use cudarc::driver::sys::{self, CUfunction, CUjit_option, CUmodule, CUresult};
 use phobos_ir::Contract;
-use phobos_ir::device::{DeviceError, Function, Launch, Resources, Result};
+use phobos_ir::device::{DeviceError, Function, Launch, Memory, Resources, Result};
 
 use crate::driver::{Context, Owned, failure, terminated};
-use crate::{CudaStream, tensor_map};
+use crate::{CudaMemory, CudaStream, tensor_map};
 
 const JIT_LOG_BYTES: usize = 8192;
 
@@ -24,6 +26,8 @@ struct Loaded {
     entry: CUfunction,
     contract: Contract,
     resources: Resources,
+    /// The grid barrier's state for each stream, since launches on different ones may overlap.
+    grid_states: Mutex<HashMap<usize, CudaMemory>>,
     _module: Owned<CUmodule>,
 }
 
@@ -43,7 +47,12 @@ impl Function for CudaFunction {
 }
 
 impl CudaFunction {
-    pub(crate) fn load(context: &Arc<Context>, ptx: &str, contract: &Contract) -> Result<Self> {
+    pub(crate) fn load(
+        context: &Arc<Context>,
+        ptx: &str,
+        contract: &Contract,
+        multiprocessors: u32,
+    ) -> Result<Self> {
         let action = &format!("load kernel `{}`", contract.name);
         let malformed = || DeviceError::Failed(format!("cannot {action}: its code is not PTX with an entry"));
         let name = entry_name(ptx).and_then(|name| CString::new(name).ok()).ok_or_else(malformed)?;
@@ -76,8 +85,28 @@ impl CudaFunction {
         resources.registers = get(CU_FUNC_ATTRIBUTE_NUM_REGS)?;
         resources.local_bytes = get(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?;
         resources.blocks_per_sm = blocks as u32;
-        Ok(Self(Arc::new(Loaded { entry, contract: contract.clone(), resources, _module: module })))
+        resources.resident_blocks = blocks as u32 * multiprocessors;
+        let (contract, grid_states) = (contract.clone(), Mutex::default());
+        Ok(Self(Arc::new(Loaded { entry, contract, resources, grid_states, _module: module })))
     }
+
+    /// The address of the grid barrier's state for launches on `stream`, if the kernel has one.
+    pub(crate) fn grid_state(&self, context: &Arc<Context>, stream: &CudaStream) -> Result<Option<u64>> {
+        if !self.0.contract.grid_barrier {
+            return Ok(None);
+        }
+        let mut states = self.0.grid_states.lock().unwrap_or_else(PoisonError::into_inner);
+        let state = match states.entry(stream.as_raw().addr()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(new_grid_state(context)?),
+        };
+        Ok(Some(state.region().address()))
+    }
+}
+
+pub(crate) fn new_grid_state(context: &Arc<Context>) -> Result<CudaMemory> {
+    CudaMemory::new(context, Contract::GRID_STATE_BYTES)
+        .map_err(|status| failure("set up a grid barrier", status))
 }
 
 fn entry_name(ptx: &str) -> Option<&str> {
@@ -111,15 +140,21 @@ pub(crate) fn launch(
     stream: &CudaStream,
     launch: &Launch<CudaFunction>,
     overlap: bool,
+    grid_state: Option<u64>,
 ) -> Result<()> {
     let (Loaded { entry, contract, .. }, grid) = (&*launch.function().0, launch.grid());
     if grid.contains(&0) {
         return Ok(());
     }
     // SAFETY: the attribute is plain data, and zero is the id of one that the driver ignores.
-    let mut early: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
-    early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    early.value.programmaticStreamSerializationAllowed = 1;
+    let mut attribute: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+    if contract.cooperative {
+        attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+        attribute.value.cooperative = 1;
+    } else {
+        attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+    }
     let config = sys::CUlaunchConfig {
         gridDimX: grid[0],
         gridDimY: grid[1],
@@ -129,8 +164,8 @@ pub(crate) fn launch(
         blockDimZ: 1,
         sharedMemBytes: contract.shared_bytes,
         hStream: stream.0.raw(),
-        attrs: &mut early,
-        numAttrs: (overlap && contract.dependent).into(),
+        attrs: &mut attribute,
+        numAttrs: (contract.cooperative || (overlap && contract.dependent)).into(),
     };
     // The driver reads as many bytes as each parameter has, which are the word's low ones.
     let mut parameters: Vec<*mut c_void> =
@@ -138,6 +173,13 @@ pub(crate) fn launch(
     let encode = |map| tensor_map::encode(context, contract, map, launch.words());
     let mut maps = contract.tensor_maps.iter().map(encode).collect::<Result<Vec<_>>>()?;
     parameters.extend(maps.iter_mut().map(|map| (&raw mut *map).cast()));
+    if let Some(state) = grid_state.as_ref().filter(|_| contract.grid_barrier) {
+        // SAFETY: the state is as long as this, and lives as long as the function or the graph.
+        context.call("set up a grid barrier", || unsafe {
+            sys::cuMemsetD8Async(*state, 0, Contract::GRID_STATE_BYTES, config.hStream)
+        })?;
+        parameters.push((&raw const *state).cast_mut().cast());
+    }
     let parameters = if parameters.is_empty() { null_mut() } else { parameters.as_mut_ptr() };
     // SAFETY: the launch has a value for each parameter of the contract, and the driver copies them at once.
     match context.status(|| unsafe { sys::cuLaunchKernelEx(&config, *entry, parameters, null_mut()) }) {

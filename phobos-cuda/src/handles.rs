@@ -118,6 +118,7 @@ pub struct CudaGraph {
     pub(crate) executable: Owned<CUgraphExec>,
     /// Keeps the kernels loaded.
     _functions: Vec<crate::CudaFunction>,
+    _grid_state: Option<CudaMemory>,
     /// The driver does not lock graphs, so only one thread may use this at a time.
     _not_sync: PhantomData<Cell<()>>,
 }
@@ -127,6 +128,7 @@ impl CudaGraph {
     pub(crate) fn capture(
         context: &Arc<Context>,
         functions: Vec<crate::CudaFunction>,
+        grid_state: Option<CudaMemory>,
         enqueue: impl FnOnce(&CudaStream) -> Result<()>,
     ) -> Result<Self> {
         // A private stream in this mode leaves the host program's other threads free to use the driver.
@@ -146,7 +148,7 @@ impl CudaGraph {
             // Otherwise the first replay would pay for this.
             context.call("upload a graph", || sys::cuGraphUpload(executable.raw(), queue))?;
             context.call("upload a graph", || sys::cuStreamSynchronize(queue))?;
-            Ok(Self { executable, _functions: functions, _not_sync: PhantomData })
+            Ok(Self { executable, _functions: functions, _grid_state: grid_state, _not_sync: PhantomData })
         }
     }
 }

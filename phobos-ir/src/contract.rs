@@ -1,7 +1,8 @@
 //! What a compiled kernel expects of its launch, and the check of a launch against that.
 //!
 //! The machine-level parameters are the declared ones in order (a tensor is one 64-bit address),
-//! followed by each run-time extent once, as an `i32`, and then by each tensor map, as 128 bytes.
+//! followed by each run-time extent once, as an `i32`, by each tensor map, as 128 bytes, and by the address of
+//! the grid barrier's state if there is one.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +11,8 @@ use crate::{Chip, Scalar, TensorMap};
 
 /// Every tensor starts at a multiple of this many bytes, so that kernels may use the widest loads.
 pub(crate) const TENSOR_ALIGNMENT: u64 = 16;
+
+pub(crate) const GRID_STATE: &str = "grid_barrier_state";
 
 const GRID_LIMITS: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 
@@ -30,6 +33,16 @@ pub struct Contract {
     pub shared_bytes: u32,
     /// The kernel waits for its predecessor itself, so it may be started early.
     pub dependent: bool,
+    /// Blocks may wait for each other, so all must be resident at once.
+    #[serde(default)]
+    pub cooperative: bool,
+    /// Unless the launch gives a grid, there are as many blocks along x as are resident at once, or as `grid`
+    /// says if that is fewer.
+    #[serde(default)]
+    pub persistent: bool,
+    /// The device gives each launch [`Contract::GRID_STATE_BYTES`] of zeros, for `grid_barrier()`.
+    #[serde(default)]
+    pub grid_barrier: bool,
     /// The grid along x, y and z, if the kernel states one.
     pub grid: Option<[GridSize; 3]>,
 }
@@ -165,16 +178,25 @@ pub struct ContractError {
 }
 
 impl Contract {
+    #[doc(hidden)]
+    pub const GRID_STATE_BYTES: usize = 8;
+
+    /// The name of a tensor that IR uses. The one after the last parameter is the grid barrier's state.
+    pub(crate) fn tensor_name(&self, index: usize) -> &str {
+        self.parameters.get(index).map_or(GRID_STATE, |parameter| &parameter.name)
+    }
+
     /// Checks a launch, and returns its grid and one word for each parameter and extent.
     pub(crate) fn bind(
         &self,
         arguments: &[Argument],
         grid: Option<[u32; 3]>,
+        resident_blocks: u32,
     ) -> Result<([u32; 3], Vec<u64>), ContractError> {
         let bound = || {
             let words = self.pack(arguments)?;
             let extents = &words[arguments.len()..];
-            let grid = self.choose_grid(grid, extents)?;
+            let grid = self.choose_grid(grid, extents, resident_blocks)?;
             let mut needed = self.tensor_maps.iter().filter(|map| !map.optional && !grid.contains(&0));
             match needed.find_map(|map| map.obstacle(self, extents)) {
                 Some(cause) => Err(cause),
@@ -265,12 +287,21 @@ impl Contract {
         Ok(())
     }
 
-    fn choose_grid(&self, given: Option<[u32; 3]>, extents: &[u64]) -> Result<[u32; 3], String> {
-        let sizes = match (given, &self.grid) {
+    fn choose_grid(
+        &self,
+        given: Option<[u32; 3]>,
+        extents: &[u64],
+        resident: u32,
+    ) -> Result<[u32; 3], String> {
+        let mut sizes = match (given, &self.grid) {
             (Some(grid), _) => grid.map(|size| Some(size.into())),
             (None, Some(stated)) => stated.each_ref().map(|size| size.evaluate(extents)),
+            (None, None) if self.persistent => [resident, 1, 1].map(|size| Some(size.into())),
             (None, None) => return Err("it states no @grid, so the launch must give one".to_owned()),
         };
+        if let (true, None, [Some(x), Some(y), Some(z)]) = (self.persistent, given, &mut sizes) {
+            *x = (i64::from(resident) / y.saturating_mul(*z).max(1)).max(1).min(*x);
+        }
         let mut grid = [0; 3];
         for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
             let size = sizes[axis].ok_or("its @grid overflows or divides by zero")?;
@@ -278,6 +309,12 @@ impl Contract {
                 u32::try_from(size).ok().filter(|&size| size <= GRID_LIMITS[axis]).ok_or_else(|| {
                     format!("its grid has {size} blocks along {name}, outside 0 to {}", GRID_LIMITS[axis])
                 })?;
+        }
+        let blocks: u64 = grid.iter().map(|&size| u64::from(size)).product();
+        if self.cooperative && blocks > resident.into() {
+            return Err(format!(
+                "its {blocks} blocks wait for each other, and the device holds {resident} at once"
+            ));
         }
         Ok(grid)
     }

@@ -103,6 +103,8 @@ pub struct Resources {
     /// Local memory per thread, which is where registers spill.
     pub local_bytes: u32,
     pub blocks_per_sm: u32,
+    /// The blocks that the whole device holds at once.
+    pub resident_blocks: u32,
 }
 
 /// A kernel that a device has loaded. Clones share it.
@@ -127,7 +129,8 @@ pub struct Launch<F> {
 impl<F: Function> Launch<F> {
     /// `grid` may be `None` if the kernel states its own. A grid with no blocks runs nothing.
     pub fn new(function: &F, arguments: &[Argument], grid: Option<[u32; 3]>) -> Result<Self> {
-        let (grid, words) = function.contract().bind(arguments, grid)?;
+        let (grid, words) =
+            function.contract().bind(arguments, grid, function.resources().resident_blocks)?;
         Ok(Self { function: function.clone(), grid, words })
     }
 

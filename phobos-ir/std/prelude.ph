@@ -60,3 +60,42 @@ fn all_over_threads(x: bool) -> bool { return min_over_threads(i32(x)) == 1 }
 fn argmax_over_threads<T>(x: T) -> i32 {
   return min_over_threads(where(x == max_over_threads(x), ctx.thread, ctx.threads - 1))
 }
+
+// Waits for every block of the grid, and makes what they wrote before it visible. It gives up after some
+// seconds and gives `false`, as every later wait of the launch then does at once.
+fn grid_barrier() -> bool { return grid_wait(grid_arrive()) }
+
+// The first half of `grid_barrier`. The block must give the result to `grid_wait` before it arrives again.
+fn grid_arrive() -> u32 {
+  barrier()
+  var ticket: u32 = 0
+  if ctx.thread == 0 {
+    // The shares add up to 2^31, so the last arrival flips the top bit and leaves the rest as they were.
+    let others = u32(ctx.blocks.x * ctx.blocks.y * ctx.blocks.z - 1)
+    let share = where((ctx.block.x | ctx.block.y | ctx.block.z) == 0, 0x80000000 - others, 1)
+    ticket = atomic_add<release>(grid_barrier_state()[0], share)
+  }
+  return ticket
+}
+
+fn grid_wait(ticket: u32) -> bool {
+  const PATIENCE = 1 << 24
+  shared met: tensor<u32>[1]
+  if ctx.thread == 0 {
+    // The count of arrivals, and whether any wait has expired.
+    let state = grid_barrier_state()
+    var expired = true
+    for<unroll 1> tries in range(0, PATIENCE) {
+      let seen = load<relaxed>(state)
+      if seen[1] != 0 || (seen[0] ^ ticket) >> 31 != 0 {
+        expired = seen[1] != 0
+        break
+      }
+    }
+    if expired { store<relaxed>(state[1], 1) }
+    fence()
+    met[0] = u32(!expired)
+  }
+  barrier()
+  return met[0] != 0
+}

@@ -49,6 +49,9 @@ impl Emitter<'_> {
     /// the pointer, and the constant goes into the instruction.
     pub(super) fn split_address(&mut self, place: Place, offset: Register) -> (Register, i32) {
         let (base, start) = match place.base {
+            Base::Tensor(index) if index == self.kernel.contract.parameters.len() => {
+                (self.parameters[self.parameters.len() - 1], 0)
+            }
             Base::Tensor(index) => (self.parameters[index], 0),
             Base::Shared(buffer) => (self.shared, self.kernel.shared[buffer].offset),
         };

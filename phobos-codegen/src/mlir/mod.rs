@@ -94,7 +94,7 @@ struct Emitter<'k> {
     /// The index of each `For`.
     counters: HashMap<Label, Slot>,
     exits: HashMap<Label, Exits>,
-    /// The machine-level parameters: the declared ones, the extents, and the tensor maps.
+    /// The machine-level parameters: the declared ones, the extents, the tensor maps and the grid barrier's state.
     parameters: Vec<Register>,
     /// The start of the block's shared memory.
     shared: Register,
@@ -114,7 +114,8 @@ impl Emitter<'_> {
         let extents = contract.extents.iter().map(|_| ("i32", not_negative));
         let in_place = " {llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}";
         let maps = contract.tensor_maps.iter().map(|_| (GENERIC_POINTER, in_place));
-        list(declared.chain(extents).chain(maps).map(|(ty, attributes)| {
+        let state = contract.grid_barrier.then_some((GLOBAL_POINTER, ""));
+        list(declared.chain(extents).chain(maps).chain(state).map(|(ty, attributes)| {
             let register = self.out.register(ty);
             self.parameters.push(register);
             format!("{register}: {ty}{attributes}")

@@ -21,6 +21,7 @@ const KERNELS: &[(&str, &str, Option<Feature>, f64)] = &[
     (CONTROL, "collectives", None, 0.0),
     (MEMORY, "widths", None, 0.0),
     (MEMORY, "atomics", None, 0.0),
+    (MEMORY, "grid_rounds", None, 0.0),
     (MEMORY, "async_copies", Some(Feature::AsyncCopy), 0.0),
     (MEMORY, "bulk_ring", Some(Feature::BulkCopy), 0.0),
     (MATRIX, "matrix_loads", None, 0.0),

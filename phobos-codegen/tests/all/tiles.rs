@@ -6,6 +6,10 @@ mod case;
 mod examples;
 #[path = "../../../phobos-ir/tests/all/tiles/ops.rs"]
 mod ops;
+#[path = "../../../phobos-ir/tests/all/tiles/plain_cores.rs"]
+mod plain_cores;
+#[path = "../../../phobos-ir/tests/all/tiles/prefill.rs"]
+mod prefill;
 #[path = "../../../phobos-ir/tests/all/tiles/random.rs"]
 mod random;
 
@@ -24,7 +28,11 @@ fn examples() -> [Vec<Case>; 6] {
 
 #[test]
 fn the_examples_assemble_for_every_chip_without_spills() {
-    for cases in examples() {
+    assemble_without_spills(examples());
+}
+
+fn assemble_without_spills(examples: impl IntoIterator<Item = Vec<Case>>) {
+    for cases in examples {
         let Case { name, request, .. } = &cases[0];
         for chip in Chip::all() {
             let code = uncached().compile(request, chip).unwrap_or_else(|error| panic!("{name}: {error}"));
@@ -58,6 +66,32 @@ fn check_on_the_card(cases: impl IntoIterator<Item = Vec<Case>>) {
 #[test]
 fn the_examples_are_right_on_the_card() {
     check_on_the_card(examples());
+}
+
+fn plain_core_examples() -> [Vec<Case>; 3] {
+    [plain_cores::gemm_f32(), plain_cores::gemm_split_k(), plain_cores::attention_f32()]
+}
+
+#[test]
+fn the_f32_examples_are_right_on_the_card() {
+    check_on_the_card(plain_core_examples());
+}
+
+#[test]
+#[ignore = "slow: assembles long unrolled loops"]
+fn the_f32_examples_assemble_for_every_chip_without_spills() {
+    assemble_without_spills(plain_core_examples());
+}
+
+#[test]
+fn the_fused_prefill_assembles_without_spills_and_is_right_on_the_card() {
+    let card = card().filter(|card| card.info().chip == Chip::SM_90);
+    for case in prefill::prefill() {
+        let code = uncached().compile(&case.request, Chip::SM_90).unwrap_or_else(|error| panic!("{error}"));
+        card.iter().for_each(|card| case.check(card, &code));
+        let report = assemble(&case.name, &ptx_of(code), Chip::SM_90);
+        assert!(report.is_none_or(|report| report.contains(" 0 bytes spill stores")), "{} spills", case.name);
+    }
 }
 
 #[test]

@@ -126,3 +126,18 @@ kernel bulk_ring(from: tensor<u32>[2, 6, 2, 64], to: tensor<u32>[2, 64]) {
   }
   to[ctx.block.x, ctx.thread] = total
 }
+
+// Each round, a block takes over the row that its neighbour wrote in the one before.
+@launch(64)
+@grid(3, 2)
+kernel grid_rounds(rows: tensor<u32>[2, 6, 64], met: tensor<u32>[6]) {
+  let block = ctx.block.y * 3 + ctx.block.x
+  var all_met = true
+  for round in range(0, 5) {
+    rows[1 - round % 2, block, ctx.thread] = 3 * rows[round % 2, (block + 1) % 6, 63 - ctx.thread] + u32(round)
+    let ticket = grid_arrive()
+    all_met = grid_wait(ticket) && all_met
+  }
+  let last = grid_barrier()
+  if ctx.thread == 0 { met[block] = u32(all_met && last) }
+}

@@ -4,10 +4,11 @@ use super::builtins::usage_among;
 use super::types::arranged;
 use super::value::Val;
 use super::{Elaborator, Result};
-use crate::Feature;
+use crate::contract::GRID_STATE;
 use crate::ir::{Access, Address, Atomic, Base, LANES, Op, Order, Scalar, Shuffle, Value};
+use crate::{Contract, Dim, Feature, Parameter, ParameterKind};
 
-pub(super) const USAGE: [&str; 47] = [
+pub(super) const USAGE: [&str; 48] = [
     "load<read_only | stream | relaxed | acquire>(view), where the option may be left out",
     "store<relaxed | release>(view, value), where the option may be left out",
     "atomic_add<order>(element, value)",
@@ -19,6 +20,7 @@ pub(super) const USAGE: [&str; 47] = [
     "atomic_swap<order>(element, value)",
     "atomic_compare_swap<order>(element, expected, value)",
     "fence()",
+    "grid_barrier_state()",
     "prefetch(element)",
     "shuffle(value, lane)",
     "shuffle_xor(value, mask)",
@@ -178,6 +180,7 @@ impl<'p> Elaborator<'p, '_> {
                 view.of_tile.into_iter().for_each(|local| self.variables.forget(local));
                 self.store_run(view, &value, access).map(|()| Some(Val::Nothing))
             }
+            ("grid_barrier_state", None, []) => self.grid_barrier_state().map(Some),
             ("fence", None, []) => self.act(Op::Fence, &[]),
             ("prefetch", None, [place]) => {
                 let line = self.address_arg(place, false)?;
@@ -203,6 +206,18 @@ impl<'p> Elaborator<'p, '_> {
             }
             _ => Ok(None),
         }
+    }
+
+    /// The words that the device zeroes for each launch. The passes see them as a last parameter.
+    fn grid_barrier_state(&mut self) -> Result<Val<'p>> {
+        let (contract, words) = (&mut self.ir.kernel.contract, Contract::GRID_STATE_BYTES as u32 / 4);
+        if !std::mem::replace(&mut contract.grid_barrier, true) {
+            let kind = ParameterKind::Tensor { dims: vec![Dim::Fixed(words)], written: true };
+            contract.parameters.push(Parameter { name: GRID_STATE.to_owned(), element: Scalar::U32, kind });
+        }
+        let last = Base::Tensor(contract.parameters.len() - 1);
+        let origin = self.ir.address(last);
+        Ok(self.dense_view(origin, Scalar::U32, &[Val::Int(words.into())])?.into())
     }
 
     fn warp_intrinsic(

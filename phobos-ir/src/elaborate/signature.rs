@@ -9,8 +9,8 @@ use crate::{Dim, Extent, GridSize, Parameter, ParameterKind};
 const DEFAULT_THREADS: u32 = 128;
 /// A launch carries 4 KB of parameters, and each may bring extents.
 const MAX_PARAMETERS: usize = 256;
-const ATTRIBUTES: [&str; 7] =
-    ["autotune", "launch", "aligned", "grid", "tensorcore", "pipeline", "dynshared"];
+const ATTRIBUTES: [&str; 8] =
+    ["autotune", "launch", "aligned", "grid", "tensorcore", "pipeline", "dynshared", "persistent"];
 
 /// What the parameters declared so far share.
 struct Declared<'p> {
@@ -113,6 +113,7 @@ impl<'p> Elaborator<'p, '_> {
             ("pipeline", [depth]) => {
                 attributes.pipeline_depth = Some(self.eval_count(depth, scope, 1, 16)? as u32)
             }
+            ("persistent", []) => self.ir.kernel.contract.persistent = true,
             ("dynshared", []) => attributes.large_shared = true,
             (name, _) => return self.fail(format!("@{name} does not take these arguments")),
         }

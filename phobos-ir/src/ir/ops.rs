@@ -286,7 +286,8 @@ pub enum Compare {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Base {
-    /// The contract's tensor parameter of this index.
+    /// The contract's tensor parameter of this index. In thread IR, the one after the last parameter is the
+    /// grid barrier's state.
     Tensor(usize),
     Shared(Shared),
 }

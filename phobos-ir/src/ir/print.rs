@@ -86,7 +86,7 @@ impl Printer<'_> {
 
     fn base(&self, base: Base) -> String {
         match base {
-            Base::Tensor(index) => self.kernel.contract.parameters[index].name.clone(),
+            Base::Tensor(index) => self.kernel.contract.tensor_name(index).to_owned(),
             Base::Shared(buffer) => format!("@{}.{}", self.kernel.shared[buffer].name, buffer.index()),
         }
     }

@@ -129,8 +129,13 @@ impl Verifier<'_> {
         for place in op.places() {
             match place.base {
                 Base::Tensor(index) => {
-                    let kind = self.kernel.contract.parameters.get(index).map(|parameter| &parameter.kind);
-                    require(matches!(kind, Some(ParameterKind::Tensor { .. })), "names no tensor")?;
+                    let contract = &self.kernel.contract;
+                    let kind = contract.parameters.get(index).map(|parameter| &parameter.kind);
+                    let is_state = contract.grid_barrier && index == contract.parameters.len();
+                    require(
+                        is_state || matches!(kind, Some(ParameterKind::Tensor { .. })),
+                        "names no tensor",
+                    )?;
                 }
                 Base::Shared(buffer) => {
                     require(buffer.index() < self.kernel.shared.len(), "names no buffer")?;

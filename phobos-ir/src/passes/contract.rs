@@ -13,5 +13,12 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
             *written = true;
         }
     });
+    if contract.grid_barrier {
+        // The device gives the state, not the caller.
+        contract.parameters.pop();
+    }
+    contract.cooperative = contract.persistent || contract.grid_barrier;
+    // Its blocks could not all be resident beside those of the launch before.
+    contract.dependent &= !contract.cooperative;
     Ok(())
 }

@@ -6,6 +6,7 @@ mod chip_check;
 mod contract;
 mod dead_code;
 mod forward;
+mod fragments;
 mod shared_memory;
 mod tiles;
 mod uniformity;
@@ -25,6 +26,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("shared memory placement", shared_memory::run),
     ("barriers", barriers::run),
     ("dead code removal", dead_code::run),
+    ("the check of fragments in flight", fragments::run),
     ("the contract", contract::run),
 ];
 

@@ -109,7 +109,7 @@ impl Turn<'_, '_> {
     fn name(&self, base: Base) -> String {
         let kernel = &self.grid.program.kernel;
         match base {
-            Base::Tensor(index) => format!("`{}`", kernel.contract.parameters[index].name),
+            Base::Tensor(index) => format!("`{}`", kernel.contract.tensor_name(index)),
             Base::Shared(buffer) => format!("shared `{}`", kernel.shared[buffer].name),
         }
     }

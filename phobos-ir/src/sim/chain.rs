@@ -11,18 +11,27 @@ use super::clock::{BlockSerial, History};
 use super::grid::{Grid, Random};
 use super::lanes::{LANES, Register};
 use super::program::Uniform;
-use super::storage::{Allocation, find};
+use super::storage::{Allocation, Storage, find};
 use super::{Function, Settings};
 use crate::device::{DeviceError, Launch, Region, Result};
-use crate::{Dim, ParameterKind};
+use crate::{Contract, Dim, ParameterKind};
 
 pub(super) fn run(
     chain: &[Launch<Function>],
-    memory: &mut [Allocation],
+    memory: &mut Vec<Allocation>,
     settings: Settings,
     random: &mut Random,
 ) -> Result<()> {
     let mut tensors = chain.iter().map(|launch| windows(launch, memory)).collect::<Result<Vec<_>>>()?;
+    let allocated = memory.len();
+    // A cooperative launch is never dependent, so it comes first.
+    if chain[0].function().program.kernel.contract.grid_barrier {
+        let bytes = Contract::GRID_STATE_BYTES;
+        let mut storage = Storage::new(bytes, false);
+        storage.overwrite(0..bytes).fill(0);
+        memory.push(Allocation { region: Region::default(), storage, host: None });
+        tensors[0].push(Window { allocation: Some(allocated), start: 0, bytes, may_race: true });
+    }
     let mut written = HashSet::new();
     for (launch, windows) in chain.iter().zip(&tensors) {
         for (window, &writes) in windows.iter().zip(&launch.function().program.writes) {
@@ -42,6 +51,7 @@ pub(super) fn run(
         memory[allocation].push(range);
         memory[allocation].storage.shadow.clear();
     }
+    memory.truncate(allocated);
     outcome
 }
 
@@ -65,7 +75,7 @@ fn run_each(
             settings,
             size: launch.grid(),
             tensors,
-            extents: &launch.words()[tensors.len()..],
+            extents: &launch.words()[program.kernel.contract.parameters.len()..],
             initial_registers: initial_registers(launch),
             memory,
             history: &history,

@@ -250,7 +250,11 @@ impl Device for Simulator {
             Program::new(kernel).map_err(|error| refuse(kernel.sources.render(&error).to_string()))?;
         Ok(Function {
             program: Arc::new(program),
-            resources: Resources { blocks_per_sm, ..Default::default() },
+            resources: Resources {
+                blocks_per_sm,
+                resident_blocks: blocks_per_sm.saturating_mul(self.info.multiprocessors),
+                ..Default::default()
+            },
         })
     }
 

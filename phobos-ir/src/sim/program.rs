@@ -95,13 +95,13 @@ pub(super) struct Program {
     pub uniforms: HashMap<(Uniform, Scalar), Slot>,
     pub registers: usize,
     pub parked_masks: usize,
-    /// For each parameter, whether the kernel may write to it.
+    /// For each parameter and the grid barrier's state, whether the kernel may write to it.
     pub writes: Vec<bool>,
 }
 
 impl Program {
     pub fn new(kernel: &Arc<Kernel>) -> Result<Self, Diagnostic> {
-        let mut writes = vec![false; kernel.contract.parameters.len()];
+        let mut writes = vec![false; kernel.contract.parameters.len() + 1];
         let mut accumulates = vec![false; kernel.locals.len()];
         ir::walk(&kernel.body, &mut |inst| {
             if let Some(Base::Tensor(index)) = inst.op.written() {

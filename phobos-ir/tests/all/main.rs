@@ -1,6 +1,7 @@
 //! The integration tests of this crate, in one binary.
 
 mod errors;
+mod grids;
 mod language;
 mod passes;
 mod sim;

@@ -494,6 +494,20 @@ fn boxes_are_cut_at_the_edge_and_hold_their_buffer_until_the_wait() {
 }
 
 #[test]
+fn a_grid_barrier_orders_what_comes_before_its_arrival() {
+    let body = "let block = ctx.block.x
+        if BUG { y[64 + 64 * block + t] = 0 }
+        let early = if BUG { grid_arrive() } else { u32(0) }
+        y[64 + 64 * block + t] = block + t + 1 // !
+        let met = if BUG { grid_wait(early) } else { grid_barrier() }
+        if block == 0 { y[t] = y[64 + 64 * 2 + 63 - t] * i32(met) } // !";
+    kernel(64, body).blocks(3).gives((3..67).rev()).or_fails("race");
+    let absent = "if ctx.block.x > 0 || !BUG { y[0] = i32(grid_barrier()) }";
+    let case = kernel(32, absent).blocks(2).gives([1]);
+    assert!(case.run(true).all(|outcome| outcome.unwrap_err().to_string().contains("deadlock")));
+}
+
+#[test]
 fn a_dependent_launch_overlaps_the_one_before() {
     let reads_early = "if !BUG { wait_for_previous() }
         let value = y[32 + t] // !

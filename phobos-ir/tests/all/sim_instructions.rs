@@ -274,7 +274,7 @@ fn wgmma_of_a_swizzled_tile_is_the_matrix_product() {
           let row = ctx.warp * 16 + ctx.lane / 4
           let pair = ctx.lane % 4 * 2
           var sums: vec<f32, 12> = 0.0
-          for k in range(0, 64, 16) {
+          for<unroll> k in range(0, 64, 16) {
             let rows = [T(a[(row + i / 2 % 2 * 8) * 64 + k + i / 4 * 8 + pair + i % 2]) for i in range(0, 8)]
             wgmma(sums, rows, right[0, k])
           }

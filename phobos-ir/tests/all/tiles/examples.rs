@@ -15,7 +15,7 @@ pub fn inner(a: &[f64], b: impl Fn(usize) -> f64) -> f64 {
     a.iter().enumerate().map(|(k, a)| a * b(k)).sum()
 }
 
-fn softmax_of(scores: &[f64]) -> Vec<f64> {
+pub fn softmax_of(scores: &[f64]) -> Vec<f64> {
     let total: f64 = scores.iter().map(|score| score.exp()).sum();
     scores.iter().map(|score| score.exp() / total).collect()
 }

@@ -3,6 +3,8 @@
 mod case;
 pub mod examples;
 mod ops;
+mod plain_cores;
+mod prefill;
 mod random;
 
 use phobos_ir::Chip;
@@ -30,4 +32,6 @@ macro_rules! tests {
 tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => saxpy, gemm, gemm_f16, softmax, attention, rows);
 tests!(ops on [Chip::SM_75, Chip::SM_80] => products, chains);
 tests!(ops on [Chip::SM_90] => windows, reductions, rearrangements, orderings);
+tests!(plain_cores on [Chip::SM_75, Chip::SM_90] => gemm_f32, gemm_split_k, attention_f32);
+tests!(prefill on [Chip::SM_90] => prefill);
 tests!(random on [Chip::SM_75, Chip::SM_80] => programs);
