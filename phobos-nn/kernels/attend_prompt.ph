@@ -9,7 +9,7 @@ const RUN = if HEAD > 128 { 8 } else { 16 }
 const OCTETS = RUN / 8
 
 // `runs` holds each one's first row and its length, which is at most 16.
-@launch(128)
+@launch(128, 2)
 @grid(RUNS * ceil_div(HEADS, 4), 16 / RUN)
 kernel attend_prompt(
   queries: tensor<f16>[ROWS, HEADS, HEAD],

@@ -26,8 +26,8 @@ const SPAN = if WIDEST_UNIT <= 128 && (INPUTS <= 128 * MOST_WARPS || longest_spa
 fn span_words(FORMAT: module, span: int) -> int { return span / FORMAT.COLUMNS * unit_words(FORMAT) }
 fn longest_span(span: int) -> int { return max([span_words(FORMATS[part], span) for part in range(0, 3)]) }
 const SPAN_WORDS = longest_span(SPAN)
-// Neighbouring warps share a copy of about 9 KB, and a turn of all warps takes at most 3.4 KB for each possible one.
-const CREW = if SPAN_WORDS <= 600 { 4 } else if SPAN_WORDS <= 1200 { 2 } else { 1 }
+// Neighbouring warps share a copy of 9 to 14 KB, and a turn of all warps takes at most 3.4 KB for each possible one.
+const CREW = if SPAN_WORDS <= 900 { 4 } else if SPAN_WORDS <= 1200 { 2 } else { 1 }
 const WARPS_THAT_FIT = min(MOST_WARPS, max(850 * MOST_WARPS / SPAN_WORDS / CREW * CREW, 2))
 // A wide matrix is swept in several passes, each over one span for every warp.
 const PASSES = ceil_div(INPUTS, SPAN * WARPS_THAT_FIT)
@@ -56,9 +56,9 @@ fn multiply(FORMAT: module, words: tensor<u32>[_], streamed: bool, x: tensor<f16
     if INPUTS % (SPAN * WARPS) != 0 && unit * FORMAT.COLUMNS >= columns { break }
     let packed = load_unit(FORMAT, words[unit * unit_words(FORMAT) :+ unit_words(FORMAT)], streamed)
     for<unroll> step in range(0, unit_steps(FORMAT)) {
-      let weights = fragments(FORMAT, packed, step)
+      let weights = FORMAT.unpack(packed, step)
       let inputs = load(x[unit * FORMAT.COLUMNS + step * STEP + ctx.lane % 4 * 16 :+ 16])
-      for<unroll> j in range(0, 4) { sums[j % 2] = mma(weights[j], inputs[4 * j :+ 4], sums[j % 2]) }
+      for<unroll> j in range(0, 4) { sums[j % 2] = mma(fragment(weights, j), inputs[4 * j :+ 4], sums[j % 2]) }
     }
   }
   return sums[0] + sums[1]
@@ -66,7 +66,13 @@ fn multiply(FORMAT: module, words: tensor<u32>[_], streamed: bool, x: tensor<f16
 
 @launch(32 * (WARPS + STREAM.LOADERS), BLOCKS_PER_SM)
 @dynshared
-kernel matvec(input: source.Input, matrix: Matrix, output: OUTPUT.Output, failed: tensor<u32>[1]) {
+kernel matvec(
+  input: source.Input,
+  matrix: Matrix,
+  output: OUTPUT.Output,
+  queues: tensor<u64>[_, 16],
+  failed: tensor<u32>[1],
+) {
   allow_next()
   let rows = if MAX_ROWS == 1 { 1 } else { ROWS }
   let first_strip = i32(u32(bands(STRIP) * ctx.block.x) / u32(ctx.blocks.x))
@@ -84,7 +90,8 @@ kernel matvec(input: source.Input, matrix: Matrix, output: OUTPUT.Output, failed
     }
     in_part(matrix, first_strip + turn - done * (PASSES - 1) - pass * min(strips - done, BATCH), STRIP, in_strip)
   }
-  let stream = STREAM.open(Source(strips * PASSES, WARPS, CREW, SPAN_WORDS, locate, failed), RING_BYTES)
+  let weights = Source(strips * PASSES, WARPS, CREW, SPAN_WORDS, locate, queues[ctx.block.x], failed)
+  let stream = STREAM.open(weights, RING_BYTES)
   if ctx.warp >= WARPS { return }
 
   shared staged: tensor<f16>[WARPS, MAX_ROWS, PITCH]

@@ -11,6 +11,8 @@ const THREADS = 32 * (WARPS + 4)
 const BLOCKS_PER_SM = 1
 
 const RING_BYTES = 128 * 1024
+// Products that may still run while the next operand is unpacked. With a whole step in flight, ptxas serialises them.
+const IN_FLIGHT = 2
 
 fn run(TILE_ROWS: int, narrowed: tensor<f16>[_, _, STEP], each_tile: fn, finish: fn, failed: tensor<u32>[1]) {
   const STAGE_BYTES = 2 * TILE_ROWS * STEP
@@ -54,15 +56,17 @@ fn run(TILE_ROWS: int, narrowed: tensor<f16>[_, _, STEP], each_tile: fn, finish:
       upcoming = load_unit(FORMAT, weights[min(unit + 1, units(FORMAT) - 1)], streamed = true)
       for<unroll> step in range(0, unit_steps(FORMAT)) {
         await_phase(full[cursor.slot], cursor.parity, failed)
-        // A step is unpacked while the one before it is multiplied.
-        let operands = fragments(FORMAT, packed, step)
-        wgmma_wait(0)
-        release()
-        for<unroll> j in range(0, 4) { wgmma(sums, operands[j], ring[cursor.slot, 0, 16 * j]) }
+        let unpacked = FORMAT.unpack(packed, step)
+        for<unroll> j in range(0, 4) {
+          // An operand is unpacked while the ones before it are multiplied.
+          wgmma_wait(IN_FLIGHT)
+          if j == IN_FLIGHT { release() }
+          wgmma(sums, fragment(unpacked, j), ring[cursor.slot, 0, 16 * j])
+        }
         held = cursor.slot
         cursor = advanced(cursor, 1, STAGES)
       }
-      // With one step to a unit, the next would be unpacked into the registers that this one still reads.
+      // With one step to a unit, the next might be unpacked into the registers that this one still reads.
       if unit_steps(FORMAT) == 1 { wgmma_wait(0) }
     }
     wgmma_wait(0, sums)

@@ -53,14 +53,15 @@ fn run(TILE_ROWS: int, narrowed: tensor<f16>[_, _, STEP], each_tile: fn, finish:
       for<unroll> within in range(0, unit_steps(FORMAT)) {
         let step = unit * unit_steps(FORMAT) + within
         arrive(step)
-        let weights = [fragments(FORMAT, packed[i], within) for i in range(0, STRIPS)]
+        let weights = [FORMAT.unpack(packed[i], within) for i in range(0, STRIPS)]
         for<unroll> j in range(0, 4) {
+          let operands = [fragment(weights[i], j) for i in range(0, STRIPS)]
           for<unroll> octet in range(0, TILE_ROWS / 8, 2) {
             let row = 8 * octet + (ctx.lane / 16 * 8 + ctx.lane % 8)
             let inputs = load_matrix(ring[step % STAGES, row, 2 * j + ctx.lane / 8 % 2 ^ ctx.lane % 8], 4)
             for<unroll> i in range(0, STRIPS) {
-              sums[i, octet] = mma(weights[i, j], inputs[:4], sums[i, octet])
-              sums[i, octet + 1] = mma(weights[i, j], inputs[4:], sums[i, octet + 1])
+              sums[i, octet] = mma(operands[i], inputs[:4], sums[i, octet])
+              sums[i, octet + 1] = mma(operands[i], inputs[4:], sums[i, octet + 1])
             }
           }
         }

@@ -6,7 +6,25 @@ import "stream.ph"
 const LOADERS = 1
 
 // More than this in flight on an SM does not raise the bandwidth, and activations queue behind it.
-const BYTES_IN_FLIGHT = 36 * 1024
+const BYTES_IN_FLIGHT = 40 * 1024
+
+// A stage starts while the one before it still streams. If it filled its ring at once, the memory would
+// idle later, during the hand-over between the two. So loaders queue: the high half of the word counts those
+// that have come, and the low half those that still have copies to issue. Nothing but speed depends on it.
+const CAME = 1 << 32
+const POLLS = 256
+
+fn await_turn(var queue: u64) {
+  var seen = u64(0)
+  if ctx.lane == 0 { seen = atomic_add(queue, CAME + 1) }
+  seen = shuffle(seen, 0)
+  let ahead = u32(seen >> 32)
+  for<unroll 1> poll in range(0, POLLS) {
+    let gone = u32(seen >> 32) - u32(seen)
+    if any<over ctx.lane>(i32(gone - ahead) >= 0) { break }
+    seen = load<relaxed>(queue)
+  }
+}
 
 fn open(source: Source, bytes: int) -> Stream {
   const CREWS = source.warps / source.crew
@@ -43,9 +61,11 @@ fn open(source: Source, bytes: int) -> Stream {
       filling = advanced(filling, 1, SLOTS)
       landing = advanced(landing, 1, SLOTS)
     }
+    await_turn(source.queue[0])
     for<unroll 1> turn in range(0, source.turns) {
       for<unroll 1> warp in range(0, source.warps, source.crew) { source.locate(turn, warp, source.crew, fill) }
     }
+    if elect() { atomic_add(source.queue[0], u64(-1)) }
   }
 
   var reading = Cursor(ctx.warp / source.crew, 0)

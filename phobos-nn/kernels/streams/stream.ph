@@ -5,7 +5,16 @@
 
 // locate(turn, warp, warps, visit) calls visit(words, count) with the spans of that many warps from `warp`,
 // which are contiguous. `count` is short, or 0, at the matrix's edge. No span is over `span_words` long.
-record Source { turns: i32, warps: int, crew: int, span_words: int, locate: fn, failed: tensor<u32>[1] }
+// `queue` is a line of memory, at first zero, that the blocks of this number in all stages share.
+record Source {
+  turns: i32
+  warps: int
+  crew: int
+  span_words: int
+  locate: fn
+  queue: tensor<u64>[_]
+  failed: tensor<u32>[1]
+}
 
 // next(turn, span_words, use) calls use(words, streamed) with the warp's span, which lies in global memory
 // if `streamed`. Every computing warp takes every turn, in order. A loader gets its stream only once it has

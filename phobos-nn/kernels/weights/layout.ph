@@ -49,9 +49,8 @@ fn load_unit(FORMAT: module, unit: tensor<u32>[_], streamed: bool) -> any {
   return words
 }
 
-// One step's weights as four tensor-core operands. Operand j takes columns 4j to 4j + 3 of the lane's 16.
-fn fragments(FORMAT: module, words: any, step: int) -> vec<f16, 4, 8> {
-  let unpacked = FORMAT.unpack(words, step)
-  let rows = fma(f16(unpacked.codes), unpacked.scale, unpacked.offset)
-  return [flatten([rows[part % 2, 4 * j + part / 2 * 2 :+ 2] for part in range(0, 4)]) for j in range(0, 4)]
+// Tensor-core operand j of a step, which takes columns 4j to 4j + 3 of the lane's 16.
+fn fragment(unpacked: Codes, j: int) -> vec<f16, 8> {
+  let rows = fma(f16(unpacked.codes[:, 4 * j :+ 4]), unpacked.scale, unpacked.offset)
+  return flatten([rows[0, :2], rows[1, :2], rows[0, 2:], rows[1, 2:]])
 }

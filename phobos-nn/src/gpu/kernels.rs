@@ -1,7 +1,6 @@
 //! The engine's `.ph` files, compiled and loaded for one model, and launches of them by parameter name.
 
 use std::collections::HashMap;
-use std::thread;
 
 use phobos_codegen::Compiler;
 use phobos_gguf::Format;
@@ -74,20 +73,12 @@ impl<D: Device> Kernels<D> {
             },
         )?;
 
-        let mut functions = Vec::with_capacity(total);
-        thread::scope(|scope| {
-            let share = total.div_ceil(thread::available_parallelism().map_or(1, usize::from));
-            let load =
-                |codes: &[_]| codes.iter().map(|code| device.load(code)).collect::<Result<Vec<_>, _>>();
-            let workers: Vec<_> =
-                codes.chunks(share.max(1)).map(|codes| scope.spawn(move || load(codes))).collect();
-            workers.into_iter().try_for_each(|worker| {
-                functions.extend(worker.join().map_err(Error::from_panic)??);
-                report(total + functions.len());
-                Ok::<(), Error>(())
-            })
-        })?;
-        Ok(Self { functions: distinct.into_iter().zip(functions).collect() })
+        let mut functions = HashMap::new();
+        for (variant, code) in distinct.into_iter().zip(&codes) {
+            functions.insert(variant, device.load(code)?);
+            report(total + functions.len());
+        }
+        Ok(Self { functions })
     }
 
     pub fn get(&self, variant: &Variant) -> Result<&D::Function> {

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use phobos_ir::Feature;
 use phobos_ir::device::{Device, DeviceInfo, Function, Launch, Region};
 
 use super::brief::Brief;
@@ -140,8 +139,8 @@ impl<'a, D: Device> Launcher<'a, D> {
         let multiprocessors = self.device.multiprocessors as usize;
         let arguments = self.operands(projection, rows);
         if rows <= DECODE_ROWS {
-            // With no way to load ahead, a second block on each SM hides the first one's waits.
-            let blocks = multiprocessors * if self.device.chip.has(Feature::AsyncCopy) { 1 } else { 2 };
+            let arguments = arguments.tensor("queues", self.resident.scratch.queues);
+            let blocks = routes::matvec_blocks(self.device);
             return self.push(name, &routes::matvec(plan, projection, rows), &arguments, Some([blocks, 1]));
         }
         let (tile_rows, tiles) = routes::tiling(plan, projection, rows, self.device);

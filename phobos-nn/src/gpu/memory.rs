@@ -1,11 +1,11 @@
 //! Sizes and allocates all that a model keeps on the device. Nothing is allocated after loading.
 
 use phobos_cuda::Arena;
-use phobos_ir::device::{Device, Region};
+use phobos_ir::device::{Device, DeviceInfo, Region};
 
 use super::brief::Brief;
 use super::plan::{Buffer, Output, Plan};
-use super::routes::DECODE_ROWS;
+use super::routes::{self, DECODE_ROWS};
 use super::weights::{Geometry, Weights};
 use crate::backend::PAGE;
 use crate::graph::Heads;
@@ -35,6 +35,8 @@ pub(super) struct Scratch {
     pub scales: Region,
     pub attention_results: Region,
     pub attention_arrivals: Region,
+    /// Where the loaders of `streams/bulk.ph` queue.
+    pub queues: Region,
     pub brief: Region,
 }
 
@@ -72,7 +74,13 @@ pub(super) fn narrowed_bytes(rows: usize, inputs: usize) -> usize {
 }
 
 impl<D: Device> Resident<D> {
-    pub fn allocate(mut arena: Arena<D>, plan: &Plan, geometries: &[Geometry], pages: usize) -> Result<Self> {
+    pub fn allocate(
+        mut arena: Arena<D>,
+        device: &DeviceInfo,
+        plan: &Plan,
+        geometries: &[Geometry],
+        pages: usize,
+    ) -> Result<Self> {
         let widest = |width: &dyn Fn(&Heads) -> usize| plan.kv_layers.iter().map(width).max().unwrap_or(0);
         let queries = widest(&|heads| heads.query_width());
         let inputs = plan.projections().map(|projection| plan.inputs(projection)).max().unwrap_or(0);
@@ -100,6 +108,7 @@ impl<D: Device> Resident<D> {
         let results =
             place(4 * DECODE_ROWS * ATTENTION_SPLITS * widest(&|heads| heads.query * (heads.size + 4)));
         let arrivals = place(4 * DECODE_ROWS * widest(&|heads| heads.query));
+        let queues = place(128 * routes::matvec_blocks(device));
         let brief = place(Brief::capacity(max_rows, pages));
         let scratch_bytes = geometries.iter().map(Geometry::chunk_bytes).fold(end, usize::max);
 
@@ -130,6 +139,7 @@ impl<D: Device> Resident<D> {
                 scales: within(scales),
                 attention_results: within(results),
                 attention_arrivals: within(arrivals),
+                queues: within(queues),
                 brief: within(brief),
             },
             whole_scratch: whole[0],

@@ -98,7 +98,8 @@ impl<D: Device> Gpu<D> {
         let kernels = Kernels::load(&device, routes::variants(&plan, device.info().chip), progress)?;
         let geometries =
             plan.parts.iter().map(|part| Geometry::new(part, &kernels)).collect::<Result<Vec<_>>>()?;
-        let resident = Resident::allocate(Arena::new(&device).limit(limit), &plan, &geometries, pages)?;
+        let resident =
+            Resident::allocate(Arena::new(&device).limit(limit), device.info(), &plan, &geometries, pages)?;
         let logits = resident.scratch.rows(Buffer::Logits, HEAD_ROWS, plan.outputs(&plan.head));
         let gpu = Gpu {
             recorded: HashMap::new(),

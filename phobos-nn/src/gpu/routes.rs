@@ -34,6 +34,11 @@ pub(super) fn tiling(
     (size, tiles(size))
 }
 
+/// With no way to load ahead, a second block on each SM hides the first one's waits.
+pub(super) fn matvec_blocks(device: &DeviceInfo) -> usize {
+    device.multiprocessors as usize * if device.chip.has(Feature::AsyncCopy) { 1 } else { 2 }
+}
+
 /// Every kernel that the plan may need.
 pub(super) fn variants(plan: &Plan, chip: Chip) -> Vec<Variant> {
     let mut all = Vec::new();
