@@ -218,7 +218,7 @@ impl Turn<'_, '_> {
         if let Err(found) = storage.shadow.write(at, bytes, (!exclusive).then_some([old, new]), &by) {
             return Err(self.conflict(to, at, &by, found));
         }
-        if stamp.via == Via::Strong && old != new {
+        if stamp.via.is_strong() && old != new {
             self.grid.signals += 1;
         }
         move_bytes(old, new, bytes);
@@ -233,7 +233,7 @@ impl Turn<'_, '_> {
         let via = match access {
             Access::Plain => Via::Plain,
             Access::ReadOnly | Access::Stream => Via::ReadOnly,
-            Access::Ordered(_) => Via::Strong,
+            Access::Ordered(_) => Via::Ordered,
         };
         let stamp = self.warp.stamp(via, false, 0);
         if from.window.may_race {
@@ -283,7 +283,7 @@ impl Turn<'_, '_> {
                 data[index * size.min(4)..][..4].copy_from_slice(&word.to_le_bytes());
             }
         }
-        let via = if matches!(access, Access::Ordered(_)) { Via::Strong } else { Via::Plain };
+        let via = if matches!(access, Access::Ordered(_)) { Via::Ordered } else { Via::Plain };
         let stamp = self.warp.stamp(via, true, 0);
         for lane in lanes_of(active) {
             let lanes = 1 << lane;
@@ -317,7 +317,7 @@ impl Turn<'_, '_> {
             found[lane] = u64::from_le_bytes(old);
             let operand = |index: usize| self.warp.bits(effect.args[index], ty, lane);
             let new = combine(atomic, ty, found[lane], operand(1), operand(effect.args.len() - 1));
-            let stamp = self.warp.stamp(Via::Strong, true, 1 << lane);
+            let stamp = self.warp.stamp(Via::Atomic, true, 1 << lane);
             self.write((&target, at), &new.to_le_bytes()[..bytes], true, 1 << lane, stamp)?;
         }
         for (word, slot) in word_slots(&effect.results, ty).enumerate() {

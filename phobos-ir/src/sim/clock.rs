@@ -25,11 +25,20 @@ pub(super) enum Via {
     #[default]
     Plain,
     ReadOnly,
-    /// An atomic, or an `Ordered` load or store.
-    Strong,
+    /// An `Ordered` load or store, or the use of an mbarrier.
+    Ordered,
+    Atomic,
     AsyncCopy,
     BulkCopy,
     Wgmma,
+}
+
+impl Via {
+    /// Whether this is what the PTX manual calls a strong access.
+    #[inline]
+    pub fn is_strong(self) -> bool {
+        matches!(self, Via::Ordered | Via::Atomic)
+    }
 }
 
 /// One access, or the same access by several lanes. With no lanes it stands for none.

@@ -117,7 +117,7 @@ fn earlier(hazard: Hazard, stamp: Stamp, chain: &[Launch<Function>], history: &H
         Via::AsyncCopy => format!("an async copy of thread {thread}"),
         Via::BulkCopy => "a bulk copy".to_owned(),
         Via::Wgmma => format!("a wgmma of warp {warp}"),
-        Via::Plain | Via::ReadOnly | Via::Strong => format!("thread {thread}"),
+        Via::Plain | Via::ReadOnly | Via::Ordered | Via::Atomic => format!("thread {thread}"),
     };
     let block = block_index(chain[launch].grid(), stamp.block - history.first_blocks[launch]);
     let why = match (hazard, stamp.via) {

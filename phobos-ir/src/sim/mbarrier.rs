@@ -67,7 +67,7 @@ impl Turn<'_, '_> {
             let cause = format!("the mbarrier at {} is not initialised", self.describe(target, at));
             return Err(Fault::new(lanes, cause));
         };
-        let by = self.accessor(lanes, self.warp.stamp(Via::Strong, false, lanes));
+        let by = self.accessor(lanes, self.warp.stamp(Via::Ordered, false, lanes));
         match self.block.mbarriers[index].init {
             init if by.sees(&init) => Ok(index),
             init => Err(self.conflict(target, at, &by, (Hazard::Race, init))),

@@ -39,10 +39,13 @@ impl Accessor<'_> {
         self.view.unordered(earlier, self.lanes, self.history)
     }
 
-    /// Strong accesses may meet within a launch. Between launches that means a missing wait.
+    /// Strong accesses may meet within a launch. Between launches that means a missing wait, unless one is
+    /// an atomic: a counter may be shared on purpose.
     #[inline]
     fn may_meet(&self, earlier: &Stamp) -> bool {
-        self.stamp.via == Via::Strong && earlier.via == Via::Strong && self.history.is_running(earlier.block)
+        let vias = [self.stamp.via, earlier.via];
+        vias.iter().all(|via| via.is_strong())
+            && (vias.contains(&Via::Atomic) || self.history.is_running(earlier.block))
     }
 
     /// Whether each lane comes after one of the lanes that made a write.
@@ -104,8 +107,8 @@ impl Cell<'_> {
 
     /// Whether the accessor follows a strong read that saw this cell's strong write.
     fn was_observed(&self, by: &Accessor) -> bool {
-        let saw = |read: &Stamp| read.via == Via::Strong && !read.wrote && by.sees(read);
-        self.write.stamp.via == Via::Strong && self.others.iter().any(saw)
+        let saw = |read: &Stamp| read.via.is_strong() && !read.wrote && by.sees(read);
+        self.write.stamp.via.is_strong() && self.others.iter().any(saw)
     }
 
     #[inline(always)]
@@ -149,11 +152,11 @@ impl Cell<'_> {
         }
         by.check_proxy(&earlier, shared)?;
         // The next strong write need not follow this one, so it must meet the plain accesses itself.
-        let strong = by.stamp.via == Via::Strong;
-        for other in self.others.iter_mut().filter(|other| !strong || other.via == Via::Strong) {
+        let strong = by.stamp.via.is_strong();
+        for other in self.others.iter_mut().filter(|other| !strong || other.via.is_strong()) {
             *other = Stamp::default();
         }
-        if strong && earlier.via != Via::Strong && earlier.lanes != 0 {
+        if strong && !earlier.via.is_strong() && earlier.lanes != 0 {
             self.others[1] = earlier;
         }
         *self.write = LastWrite { stamp: by.stamp, repeated: false };

@@ -523,6 +523,13 @@ fn a_dependent_launch_overlaps_the_one_before() {
 }
 
 #[test]
+fn overlapping_launches_may_share_a_counter() {
+    let body = "if BUG { y[t] += 2 } else { atomic_add(y[t], 2) } // !
+        wait_for_previous()";
+    kernel(32, "atomic_add(y[t], 1) // !").then("second", 32, body).gives([3; 32]).or_fails("earlier launch");
+}
+
+#[test]
 fn a_barrier_passes_one_warps_wait_on() {
     let body = "if ctx.warp == 0 { wait_for_previous() }
         if !BUG { barrier() }

@@ -33,7 +33,7 @@ impl Variant {
         self.set(name, format!("formats/{}.ph", format.name().to_ascii_lowercase()))
     }
 
-    fn request(&self) -> Request {
+    pub fn request(&self) -> Request {
         let request = Request::file(format!("{}.ph", self.file));
         let request = SOURCES.iter().fold(request, |request, (name, text)| request.with_file(name, text));
         self.settings.iter().fold(request, |request, (name, value)| request.set(name, value))

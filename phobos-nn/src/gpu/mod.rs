@@ -11,6 +11,8 @@ mod memory;
 mod plan;
 mod report;
 mod routes;
+#[cfg(all(test, feature = "jit"))]
+mod tests;
 mod weights;
 
 use std::collections::HashMap;

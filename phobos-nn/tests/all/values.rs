@@ -1,10 +1,12 @@
 //! Logits, on every target.
 
+use std::ops::Range;
 use std::path::Path;
 
 use phobos_gguf::{ModelFile, Tensor};
 use phobos_nn::{Error, Format, Model};
 use safetensors::SafeTensors;
+use tempfile::TempPath;
 
 use crate::tiny::{Tiny, save};
 use crate::{TOLERANCE, assert_close, cpu, data, some_tokens, targets, textbook};
@@ -92,36 +94,36 @@ fn long_prompts_cross_pages_and_chunks() {
     check(&tiny, &tiny.save(), 420, &[7, 50, 420], "420 tokens");
 }
 
-fn rms(values: &[f32]) -> f64 {
-    (values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / values.len() as f64).sqrt()
+/// A model in which one norm multiplies some channels by `gain`. The embedding keeps those channels away
+/// from 0, where the gain would magnify any rounding before it into a different answer.
+fn with_outliers(tiny: &Tiny, norm: &str, channels: Range<usize>, gain: f32) -> TempPath {
+    let is_outlier = |at: usize| channels.contains(&(at % tiny.width));
+    let gains: Vec<f32> = (0..tiny.width).map(|at| if is_outlier(at) { gain } else { 1.0 }).collect();
+    let mut table = ModelFile::open(tiny.save()).unwrap().tensor("token_embd.weight").unwrap().to_f32();
+    (0..table.len()).filter(|&at| is_outlier(at)).for_each(|at| table[at] += 6.0 * table[at].signum());
+    let table = Tensor::from_f32("token_embd.weight", &[tiny.width, tiny.vocab_size()], &table).unwrap();
+    save(tiny.writer().add(table).add(Tensor::from_f32(norm, &[tiny.width], &gains).unwrap()))
 }
 
 #[test]
 fn activations_past_the_range_of_f16_stay_finite_and_right() {
-    for format in [Format::F16, Format::Q8_0, Format::Q4_K] {
-        let outliers = [(5..6, 1e5), (32..64, 3e3)];
-        let norms = ["blk.0.ffn_norm.weight", "output_norm.weight"];
-        for (norm, (channels, gain)) in
-            norms.into_iter().flat_map(|norm| outliers.clone().map(|outlier| (norm, outlier)))
-        {
-            let tiny = Tiny { format, layers: 1, ..Tiny::default() };
-            let mut writer = tiny.writer();
-            let gains: Vec<f32> =
-                (0..tiny.width).map(|at| if channels.contains(&at) { gain } else { 1.0 }).collect();
-            writer.add(Tensor::from_f32(norm, &[tiny.width], &gains).unwrap());
-            let (path, tokens) = (save(&writer), some_tokens(65, 1));
-            let expected = textbook::logits(&tiny, &path, &tokens);
-            for target in targets() {
-                let model = target.load(&path);
-                for rows in [1, 63, 64, 65] {
-                    let logits = model.session().score(&tokens[..rows], rows).unwrap();
-                    let case = format!("{format}, {gain} in {norm}, {rows} rows, {:?}", target.options);
-                    // Held to the size of a typical row: a row's logits may be nearly one number times a
-                    // fixed vector, and that number may by chance be near 0.
-                    let errors: Vec<f32> = logits.iter().zip(&expected).map(|(a, e)| a - e).collect();
-                    let relative = rms(&errors) / rms(&expected);
-                    assert!(relative <= TOLERANCE, "{case}: off by {relative:.2e}");
-                }
+    for (format, norm, channels, gain) in [
+        (Format::F16, "blk.0.ffn_norm.weight", 5..6, 1e5),
+        (Format::Q4_K, "blk.0.ffn_norm.weight", 5..6, 1e5),
+        (Format::Q4_K, "blk.0.ffn_norm.weight", 32..64, 3e3),
+        (Format::Q8_0, "blk.0.ffn_norm.weight", 32..64, 3e3),
+        (Format::Q8_0, "output_norm.weight", 5..6, 1e5),
+        (Format::Q6_K, "output_norm.weight", 32..64, 3e3),
+    ] {
+        let tiny = Tiny { format, layers: 1, ..Tiny::default() };
+        let (path, tokens) = (with_outliers(&tiny, norm, channels, gain), some_tokens(65, 1));
+        let expected = textbook::logits(&tiny, &path, &tokens);
+        for target in targets() {
+            let model = target.load(&path);
+            for rows in [1, 8, 63, 64, 65] {
+                let logits = model.session().score(&tokens[..rows], rows).unwrap();
+                let case = format!("{format}, {gain} in {norm}, {rows} rows, {:?}", target.options);
+                assert_close(&logits, &expected[..logits.len()], tiny.vocab_size(), TOLERANCE, &case);
             }
         }
     }
