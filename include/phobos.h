@@ -1,7 +1,9 @@
-// libphobos: runs language models and compiles GPU kernels inside your process.
+// libphobos: runs language models and your own GPU kernels inside your process.
 //
 // To answer a prompt: phobos_model_load, phobos_session_new, phobos_messages_add, phobos_session_chat,
-// then phobos_session_next until it gives NULL. To compile a kernel: phobos_kernel_compile.
+// then phobos_session_next until it gives NULL. To run a kernel: phobos_device_new, phobos_function_new,
+// phobos_buffer_new or _adopt, phobos_function_set_tensor and _set_scalar, phobos_function_launch. For its
+// PTX alone: phobos_kernel_compile.
 //
 // Errors    A call that can fail returns a phobos_error, or NULL on success. You own the error, and free
 //           it with phobos_error_free. A call that fails sets its results to NULL. No call exits or
@@ -89,8 +91,37 @@ typedef enum {
   PHOBOS_ROLE_TOOL = 3,
 } phobos_role;
 
+// The type of a scalar, or of a tensor's elements.
+typedef enum {
+  PHOBOS_TYPE_BOOL = 0,
+  PHOBOS_TYPE_I8 = 1,
+  PHOBOS_TYPE_I16 = 2,
+  PHOBOS_TYPE_I32 = 3,
+  PHOBOS_TYPE_I64 = 4,
+  PHOBOS_TYPE_U8 = 5,
+  PHOBOS_TYPE_U16 = 6,
+  PHOBOS_TYPE_U32 = 7,
+  PHOBOS_TYPE_U64 = 8,
+  PHOBOS_TYPE_F16 = 9,
+  PHOBOS_TYPE_BF16 = 10,
+  PHOBOS_TYPE_F32 = 11,
+  PHOBOS_TYPE_F64 = 12,
+} phobos_type;
+
+// Memory on a device.
+typedef struct phobos_buffer phobos_buffer;
+
+// A card or the simulator, on which your own kernels run.
+//
+// A card is used through its primary context, which the CUDA runtime and PyTorch share. A `stream` is a
+// CUstream or cudaStream_t of that context, or NULL for the default stream. The simulator takes only NULL.
+typedef struct phobos_device phobos_device;
+
 // Why a call failed.
 typedef struct phobos_error phobos_error;
+
+// A kernel that a device has loaded, with the arguments of its next launch.
+typedef struct phobos_function phobos_function;
 
 // How a reply is sampled and when it ends. The call that starts the reply checks the ranges. The steps
 // apply in this order: penalties, top-k, top-p, min-p, temperature.
@@ -124,6 +155,33 @@ extern "C" {
 // The library's version, such as "0.1.0".
 const char *phobos_version(void);
 
+// Opens "cuda", "cuda:1", "sim", "sim:sm_75", or "auto": the first card, or else the simulator.
+phobos_error *phobos_device_new(const char *name, size_t length, phobos_device **device);
+
+void phobos_device_free(phobos_device *device);
+
+// Allocates memory, whose contents are undefined.
+phobos_error *phobos_buffer_new(const phobos_device *device, size_t size, phobos_buffer **buffer);
+
+// Wraps `size` bytes at a device pointer. They stay yours, and must outlive the launches that use them. An
+// address that the card cannot reach is PHOBOS_ERROR_INVALID_ARGUMENT.
+phobos_error *phobos_buffer_adopt(const phobos_device *device,
+                                  uint64_t address,
+                                  size_t size,
+                                  phobos_buffer **buffer);
+
+void phobos_buffer_free(phobos_buffer *buffer);
+
+// The device pointer, for other libraries.
+uint64_t phobos_buffer_address(const phobos_buffer *buffer);
+
+// Copies `size` bytes from the host to the start of the buffer, and returns once `stream` has finished.
+phobos_error *phobos_buffer_write(phobos_buffer *buffer, const void *from, size_t size, void *stream);
+
+// Copies the first `size` bytes to the host, and returns once `stream` has finished. A fault in an earlier
+// launch on a card shows here, as PHOBOS_ERROR_DEVICE.
+phobos_error *phobos_buffer_read(const phobos_buffer *buffer, void *to, size_t size, void *stream);
+
 // The kind of the failure.
 phobos_error_code phobos_error_get_code(const phobos_error *error);
 
@@ -131,6 +189,33 @@ phobos_error_code phobos_error_get_code(const phobos_error *error);
 const char *phobos_error_message(const phobos_error *error, size_t *length);
 
 void phobos_error_free(phobos_error *error);
+
+// Compiles a kernel for the device, or takes it from the cache, and loads it.
+phobos_error *phobos_function_new(const phobos_device *device,
+                                  const phobos_kernel_request *request,
+                                  phobos_function **function);
+
+void phobos_function_free(phobos_function *function);
+
+// Sets the parameter at `index`, counting from 0, to a row-major tensor at the start of `buffer`. `element`
+// is a phobos_type, and `shape` has `rank` sizes. The function keeps memory that Phobos allocated alive.
+phobos_error *phobos_function_set_tensor(phobos_function *function,
+                                         size_t index,
+                                         uint32_t element,
+                                         const phobos_buffer *buffer,
+                                         const size_t *shape,
+                                         size_t rank);
+
+// Sets the parameter at `index` to a copy of `*value`, whose phobos_type is `element`.
+phobos_error *phobos_function_set_scalar(phobos_function *function,
+                                         size_t index,
+                                         uint32_t element,
+                                         const void *value);
+
+// Queues the kernel on `stream`, and returns without waiting for a card. `grid` is the blocks along x, y and
+// z, or NULL if the kernel states its own. Arguments that break the kernel's contract, by type, shape, size
+// or alignment, are PHOBOS_ERROR_INVALID_ARGUMENT, and nothing runs.
+phobos_error *phobos_function_launch(const phobos_function *function, const uint32_t *grid, void *stream);
 
 // The defaults, which each setter names.
 phobos_generate_options *phobos_generate_options_new(void);

@@ -63,7 +63,7 @@ pub(crate) fn update<T: Default>(options: Option<&mut T>, set: impl FnOnce(T) ->
 
 /// # Safety
 /// Unless NULL, `start` points to `length` bytes that stay unchanged for `'a`.
-unsafe fn bytes<'a>(start: *const c_char, length: usize, name: &str) -> Result<&'a [u8]> {
+pub(crate) unsafe fn bytes<'a>(start: *const c_char, length: usize, name: &str) -> Result<&'a [u8]> {
     if length == 0 {
         return Ok(&[]);
     }
@@ -73,6 +73,18 @@ unsafe fn bytes<'a>(start: *const c_char, length: usize, name: &str) -> Result<&
     }
     // SAFETY: the caller's promise.
     Ok(unsafe { std::slice::from_raw_parts(start.as_ptr().cast(), length) })
+}
+
+/// # Safety
+/// Unless NULL, `start` points to `length` bytes that nothing else uses for `'a`.
+pub(crate) unsafe fn bytes_mut<'a>(start: *mut c_char, length: usize, name: &str) -> Result<&'a mut [u8]> {
+    // SAFETY: the caller's promise, with the pointer and the length checked as for reading.
+    unsafe {
+        Ok(match bytes(start, length, name)?.len() {
+            0 => &mut [],
+            length => std::slice::from_raw_parts_mut(start.cast(), length),
+        })
+    }
 }
 
 /// # Safety

@@ -11,8 +11,8 @@ use crate::error::{attempt, phobos_error};
 
 /// What to compile: `.ph` source, which of its kernels, and the settings of its constants.
 pub struct phobos_kernel_request {
-    request: Request,
-    compiler: Compiler,
+    pub(crate) request: Request,
+    pub(crate) compiler: Compiler,
 }
 
 /// A kernel compiled for one chip: PTX for the CUDA driver, and what a launch must satisfy.

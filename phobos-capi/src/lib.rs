@@ -7,7 +7,9 @@
 #![allow(clippy::missing_safety_doc, reason = "the header's opening states the rules once")]
 
 mod boundary;
+mod device;
 mod error;
+mod function;
 mod generate;
 mod kernel;
 mod model;

@@ -159,10 +159,73 @@ static void pass_null(void) {
     phobos_model_free(NULL);
 }
 
+// `name` is the simulator, or a card if there is one.
+static void launch(const char *name) {
+    const phobos_error_code invalid = PHOBOS_ERROR_INVALID_ARGUMENT;
+    const char *source = "@launch(32)\nkernel add(x: tensor<i32>[N], by: i8) { x[ctx.thread] += i32(by) }";
+    phobos_device *device, *other;
+    phobos_kernel_request *request;
+    phobos_function *add;
+    phobos_buffer *whole, *half, *foreign;
+    FAILS(phobos_device_new(TEXT("tpu"), &device), invalid, "tpu");
+    FAILS(phobos_device_new(TEXT("cuda:99"), &device), PHOBOS_ERROR_DEVICE_UNAVAILABLE, "NVIDIA");
+    WORKS(phobos_device_new(TEXT(name), &device));
+    WORKS(phobos_device_new(TEXT("sim"), &other));
+    WORKS(phobos_kernel_request_from_text(TEXT("add.ph"), TEXT(source), &request));
+    WORKS(phobos_kernel_request_set_cache_dir(request, NULL, 0));
+    WORKS(phobos_function_new(device, request, &add));
+    FAILS(phobos_buffer_new(device, SIZE_MAX, &whole), PHOBOS_ERROR_OUT_OF_DEVICE_MEMORY, "memory");
+
+    int32_t host[64] = {0};
+    int8_t by = -3;
+    size_t shape[] = {32}, too_long[] = {33}, too_short[] = {8};
+    uint32_t grid[] = {1, 1, 1};
+    WORKS(phobos_buffer_new(device, sizeof host, &whole));
+    WORKS(phobos_buffer_new(other, sizeof host, &foreign));
+    WORKS(phobos_buffer_adopt(device, phobos_buffer_address(whole) + 128, 128, &half));
+    WORKS(phobos_buffer_write(whole, host, sizeof host, NULL));
+    FAILS(phobos_buffer_write(half, host, sizeof host, NULL), invalid, "buffer of 128");
+    FAILS(phobos_buffer_read(half, NULL, 4, NULL), invalid, "NULL");
+
+    FAILS(phobos_function_launch(add, grid, NULL), invalid, "`x` of kernel `add` is not set");
+    FAILS(phobos_function_set_scalar(add, 2, PHOBOS_TYPE_I8, &by), invalid, "2 parameters");
+    FAILS(phobos_function_set_scalar(add, 1, 99, &by), invalid, "99");
+    FAILS(phobos_function_set_tensor(add, 0, PHOBOS_TYPE_I32, foreign, shape, 1), invalid, "different");
+    FAILS(phobos_function_set_tensor(add, 0, PHOBOS_TYPE_I32, half, NULL, 1), invalid, "NULL");
+    WORKS(phobos_function_set_scalar(add, 1, PHOBOS_TYPE_I8, &by));
+    WORKS(phobos_function_set_tensor(add, 0, PHOBOS_TYPE_F32, half, shape, 1));
+    FAILS(phobos_function_launch(add, grid, NULL), invalid, "must be of i32");
+    WORKS(phobos_function_set_tensor(add, 0, PHOBOS_TYPE_I32, half, too_long, 1));
+    FAILS(phobos_function_launch(add, grid, NULL), invalid, "needs 132 bytes");
+    WORKS(phobos_function_set_tensor(add, 0, PHOBOS_TYPE_I32, half, shape, 1));
+    FAILS(phobos_function_launch(add, NULL, NULL), invalid, "grid");
+
+    phobos_device_free(device);
+    phobos_buffer_free(half);
+    WORKS(phobos_function_launch(add, grid, NULL));
+    WORKS(phobos_function_launch(add, grid, NULL));
+    WORKS(phobos_buffer_read(whole, host, sizeof host, NULL));
+    assert(host[31] == 0 && host[32] == -6 && host[63] == -6);
+    if (strstr(name, "sim")) {
+        FAILS(phobos_function_launch(add, grid, host), invalid, "stream");
+        WORKS(phobos_function_set_tensor(add, 0, PHOBOS_TYPE_I32, whole, too_short, 1));
+        FAILS(phobos_function_launch(add, grid, NULL), PHOBOS_ERROR_DEVICE, "add.ph:2");
+    }
+    phobos_buffer_free(whole);
+    phobos_buffer_free(foreign);
+    phobos_function_free(add);
+    phobos_kernel_request_free(request);
+    phobos_device_free(other);
+    FAILS(phobos_function_launch(NULL, NULL, NULL), invalid, "NULL");
+    FAILS(phobos_buffer_new(NULL, 1, &whole), invalid, "NULL");
+}
+
 int main(int argc, char **argv) {
     assert(argc >= 2 && strchr(phobos_version(), '.'));
     generate(load(argv[1], argv[0]));
     compile(argv[2]);
+    launch("sim:sm_75");
+    if (argv[2]) launch("auto");
     pass_null();
     return 0;
 }

@@ -108,6 +108,14 @@ fn the_example_answers_with_a_model_under_any_path() {
 }
 
 #[test]
+fn the_example_launches_a_kernel() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut program = Command::new(build("examples/c/launch.c", folder.path(), "libphobos.so", ""));
+    program.arg(in_repository("examples/kernels/saxpy.ph")).env("PHOBOS_KERNEL_CACHE_DIR", folder.path());
+    assert_eq!(run(&mut program), "12 24 36 48\n");
+}
+
+#[test]
 fn the_example_answers_with_a_real_model() {
     let Some(model) = env::var_os("PHOBOS_TEST_MODEL") else {
         return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");

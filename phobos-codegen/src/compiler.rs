@@ -1,16 +1,14 @@
 //! From a request to code, by way of the cache.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
-use std::thread;
+use std::sync::Arc;
 
-use phobos_ir::device::{Code, DeviceInfo};
+use phobos_ir::device::{Code, DeviceError, DeviceInfo};
 use phobos_ir::ir::Kernel;
-use phobos_ir::{Chip, CompileError, Request, env};
+use phobos_ir::{Chip, CompileError, Contract, Program, Request, env};
 
-use crate::cache::{Cache, Key, write_atomically};
-use crate::{WORKER_STACK_BYTES, mlir};
+use crate::cache::{self, Cache, Key, write_atomically};
+use crate::{CacheEntry, manifest, mlir, parallel};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -20,13 +18,31 @@ pub enum Error {
     Source(#[from] CompileError),
     #[error(
         "kernel `{kernel}` is not in the cache for {chip}, and this build cannot compile it: \
-         phobos-codegen was built without its `mlir` feature"
+         phobos-codegen was built without its `mlir` feature. A `phobos` that has the compiler makes it: \
+         `phobos cache warm --chip {chip} -m MODEL`, or for any program's kernels `phobos cache warm --chip \
+         {chip} --manifest DIR` after running that program with PHOBOS_KERNEL_MANIFEST=DIR"
     )]
     #[non_exhaustive]
     NotCached { kernel: String, chip: Chip },
     /// The compiler is at fault, or ran out of resources.
     #[error("internal compiler error: {0}")]
     Internal(String),
+    /// A cache or a manifest cannot be used.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    File { path: PathBuf, cause: String },
+    /// The device failed while tuning, or no configuration accepts the arguments.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    /// Tuning found no winner.
+    #[error("{0}")]
+    Tuning(String),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, cause: impl ToString) -> Self {
+        Error::File { path: path.into(), cause: cause.to_string() }
+    }
 }
 
 type Result<T> = std::result::Result<T, Error>;
@@ -46,7 +62,7 @@ pub enum Emit {
 /// Compiles kernels, on any number of threads at once. Clones share the cache.
 #[derive(Clone, Debug)]
 pub struct Compiler {
-    cache: Arc<Cache>,
+    pub(crate) cache: Arc<Cache>,
 }
 
 impl Default for Compiler {
@@ -69,43 +85,35 @@ impl Compiler {
         self
     }
 
+    /// The folder that this compiler writes to, unless caching is off.
+    pub fn cache_folder(&self) -> Option<&Path> {
+        self.cache.writable.as_deref()
+    }
+
+    /// The entries in [`Compiler::cache_folder`]. Files that Phobos did not write are left out.
+    pub fn cache_entries(&self) -> Result<Vec<CacheEntry>> {
+        self.cache.entries()
+    }
+
     /// The kernel as [`Code::Ptx`].
     pub fn compile(&self, request: &Request, chip: Chip) -> Result<Code> {
-        let program = request.load()?;
-        let key = Key::new(&program.identity(), chip);
+        let program = load(request)?;
+        let key = Key::kernel(&program.identity(), chip);
         // An entry has no IR to dump.
-        let dump_dir =
-            env::DUMP_DIR.path().filter(|folder| cfg!(feature = "mlir") && !folder.as_os_str().is_empty());
-        if dump_dir.is_none()
-            && let Some(code) = self.cache.find(&key)
+        if dump_dir().is_none()
+            && let Some(code) = self.cache.find_kernel(&key)
         {
             return Ok(code);
         }
-        let kernel = program.lower(chip)?;
-        let dump = |extension: &str, text: &dyn ToString| {
-            if let Some(folder) = &dump_dir {
-                let name = format!(
-                    "{}-{}.{chip}.{extension}",
-                    mlir::entry_name(&kernel.contract.name),
-                    &key.hash[..8]
-                );
-                write_dump(&folder.join(name), &text.to_string());
-            }
-        };
-        dump("ir", &kernel);
-        let module = to_mlir(&kernel)?;
-        dump("mlir", &module);
-        let text = to_ptx(module, &kernel)?;
-        dump("ptx", &text);
-        log::debug!("compiled kernel `{}` for {chip}", kernel.contract.name);
-        self.cache.store(&key, &kernel.contract, &text);
-        Ok(Code::Ptx { text, contract: kernel.contract })
+        let (contract, text) = build(&program, chip, &key)?;
+        self.cache.store(&key, &cache::encode_kernel(&contract, &text));
+        Ok(Code::Ptx { text, contract })
     }
 
     /// The kernel in the form that this device loads: PTX for a card, and IR for the simulator.
     pub fn compile_for(&self, request: &Request, device: &DeviceInfo) -> Result<Code> {
         match device.simulated {
-            true => Ok(Code::Ir(Arc::new(request.lower(device.chip)?))),
+            true => Ok(Code::Ir(Arc::new(load(request)?.lower(device.chip)?))),
             false => self.compile(request, device.chip),
         }
     }
@@ -117,34 +125,42 @@ impl Compiler {
         &self,
         requests: &[Request],
         device: &DeviceInfo,
-        mut progress: impl FnMut(usize, usize),
+        progress: impl FnMut(usize, usize),
     ) -> Result<Vec<Code>> {
-        let next = &AtomicUsize::new(0);
-        let (sender, receiver) = mpsc::channel();
-        let work = move || {
-            loop {
-                let index = next.fetch_add(1, Ordering::Relaxed);
-                let Some(request) = requests.get(index) else { return };
-                // After a failure nobody listens, which stops the other workers.
-                if sender.send((index, self.compile_for(request, device))).is_err() {
-                    return;
-                }
+        // A build without the compiler stops at the first missing kernel, and its manifest must have them all.
+        if manifest::is_recording() {
+            requests.iter().try_for_each(|request| load(request).map(drop))?;
+        }
+        parallel::map(requests, |request| self.compile_for(request, device), progress)
+    }
+
+    /// Puts each kernel in [`Compiler::cache_folder`], on all cores, and tells for each whether it was missing.
+    ///
+    /// A kernel that does not compile stops no other, but a folder that cannot be written fails the call.
+    pub fn warm(
+        &self,
+        jobs: &[(Request, Chip)],
+        progress: impl FnMut(usize, usize),
+    ) -> Result<Vec<Result<bool>>> {
+        let folder =
+            self.cache_folder().ok_or_else(|| Error::file("kernel cache".as_ref(), "caching is off"))?;
+        let missing = |(request, chip): &(Request, Chip)| -> Result<Option<(Key, String)>> {
+            let program = load(request)?;
+            let key = Key::kernel(&program.identity(), *chip);
+            if cache::read(folder, &key).is_some() {
+                return Ok(None);
             }
+            let (contract, ptx) = build(&program, *chip, &key)?;
+            Ok(Some((key, cache::encode_kernel(&contract, &ptx))))
         };
-        thread::scope(|scope| {
-            let cores = thread::available_parallelism().map_or(1, usize::from);
-            for work in std::iter::repeat_n(work, cores.min(requests.len())) {
-                let worker = thread::Builder::new().stack_size(WORKER_STACK_BYTES).spawn_scoped(scope, work);
-                worker.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
+        let warm = |job: &(Request, Chip)| {
+            let entry = missing(job);
+            if let Ok(Some((key, body))) = &entry {
+                cache::write(folder, key, body).map_err(|error| Error::file(folder, error))?;
             }
-            let mut done = Vec::with_capacity(requests.len());
-            for (index, code) in receiver {
-                done.push((index, code?));
-                progress(done.len(), requests.len());
-            }
-            done.sort_by_key(|&(index, _)| index);
-            Ok(done.into_iter().map(|(_, code)| code).collect())
-        })
+            Ok(entry.map(|entry| entry.is_some()))
+        };
+        parallel::map(jobs, warm, progress)
     }
 
     /// The kernel as text. Only [`Emit::Ptx`] needs the `mlir` feature or the cache.
@@ -167,6 +183,32 @@ impl Compiler {
 #[doc(hidden)]
 pub fn compile_ir(kernel: &Kernel) -> Result<Code> {
     Ok(Code::Ptx { text: to_ptx(to_mlir(kernel)?, kernel)?, contract: kernel.contract.clone() })
+}
+
+fn load(request: &Request) -> Result<Program> {
+    Ok(request.load().inspect(|program| manifest::record(request, program))?)
+}
+
+fn dump_dir() -> Option<PathBuf> {
+    env::DUMP_DIR.path().filter(|folder| cfg!(feature = "mlir") && !folder.as_os_str().is_empty())
+}
+
+fn build(program: &Program, chip: Chip, key: &Key) -> Result<(Contract, String)> {
+    let kernel = program.lower(chip)?;
+    let dump = |extension: &str, text: &dyn ToString| {
+        if let Some(folder) = dump_dir() {
+            let name =
+                format!("{}-{}.{chip}.{extension}", mlir::entry_name(&kernel.contract.name), &key.hash[..8]);
+            write_dump(&folder.join(name), &text.to_string());
+        }
+    };
+    dump("ir", &kernel);
+    let module = to_mlir(&kernel)?;
+    dump("mlir", &module);
+    let text = to_ptx(module, &kernel)?;
+    dump("ptx", &text);
+    log::debug!("compiled kernel `{}` for {chip}", kernel.contract.name);
+    Ok((kernel.contract, text))
 }
 
 fn to_mlir(kernel: &Kernel) -> Result<String> {

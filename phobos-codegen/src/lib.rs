@@ -1,4 +1,4 @@
-//! Compiles Phobos kernels to PTX through MLIR, and caches them.
+//! Compiles Phobos kernels to PTX through MLIR, caches them, and tunes them.
 //!
 //! No GPU, driver or CUDA toolkit is needed. Without the `mlir` feature LLVM is not needed either, and
 //! PTX comes from the cache alone.
@@ -16,9 +16,15 @@ mod cache;
 mod compiler;
 #[cfg(feature = "mlir")]
 mod llvm;
+mod manifest;
 mod mlir;
+mod parallel;
+mod tune;
 
+pub use cache::{CacheEntry, EntryState};
 pub use compiler::{Compiler, Emit, Error, compile_ir};
+pub use manifest::read_manifest;
+pub use tune::{Configuration, Outcome, Tuner, Tuning};
 
 /// LLVM and the front end both recurse as deeply as a kernel nests.
 const WORKER_STACK_BYTES: usize = 32 << 20;

@@ -1,6 +1,6 @@
 //! A card behind the [`Device`] seam.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUresult};
 use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo, Function, Launch, Memory, Region, Result};
 use phobos_ir::{Chip, env};
 
-use crate::driver::{self, Card, Context, failure};
+use crate::driver::{self, Card, Context, Owned, failure};
 use crate::{CudaEvent, CudaFunction, CudaGraph, CudaMemory, CudaPinned, CudaStream, function};
 
 /// The first driver whose graphs keep the overlap of dependent launches.
@@ -36,6 +36,34 @@ impl Cuda {
     /// The number of cards that the driver finds.
     pub fn count() -> Result<usize> {
         Card::count()
+    }
+
+    /// Memory that another library allocated, and still owns. An address that the card cannot reach is
+    /// refused here, since a kernel's fault would ruin the context for the whole program.
+    pub fn adopt_memory(&self, address: u64, bytes: usize) -> Result<Region> {
+        let reaches = |address: u64| {
+            let (mut mapped, attribute) =
+                (0u64, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
+            // SAFETY: the driver only looks the address up, and writes another.
+            let look_up =
+                || unsafe { sys::cuPointerGetAttribute((&raw mut mapped).cast(), attribute, address) };
+            self.context.status(look_up) == CUresult::CUDA_SUCCESS && mapped == address
+        };
+        if bytes > 0 && !(reaches(address) && address.checked_add(bytes as u64 - 1).is_some_and(reaches)) {
+            let card = &self.info.name;
+            return Err(DeviceError::Failed(format!(
+                "the {bytes} bytes at {address:#x} are not memory of {card}"
+            )));
+        }
+        Ok(Region::new(address, bytes))
+    }
+
+    /// The host program's own `CUstream` or `cudaStream_t`, which stays its own. Null is the default stream.
+    ///
+    /// # Safety
+    /// The stream belongs to this card's primary context, and outlives the result.
+    pub unsafe fn adopt_stream(&self, stream: *mut c_void) -> CudaStream {
+        CudaStream(Owned::borrowed(&self.context, stream.cast()))
     }
 
     fn open(ordinal: usize) -> Result<Self> {

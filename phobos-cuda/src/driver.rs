@@ -19,7 +19,8 @@ const SYMBOLS: &str = "\
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload cuInit cuLaunchKernelEx cuMemAlloc_v2 \
     cuMemFreeHost cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemcpyAsync \
     cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload \
-    cuOccupancyMaxActiveBlocksPerMultiprocessor cuStreamBeginCapture_v2 cuStreamCreate cuStreamDestroy_v2 \
+    cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute \
+    cuStreamBeginCapture_v2 cuStreamCreate cuStreamDestroy_v2 \
     cuStreamEndCapture cuStreamSynchronize cuTensorMapEncodeTiled";
 
 /// Loads the driver once, and returns its version. No other driver call may come before this succeeds.
@@ -212,6 +213,11 @@ impl<T: Copy + Default> Owned<T> {
             CUresult::CUDA_SUCCESS => Ok(Self { raw, destroy, context: Arc::clone(context) }),
             status => Err(status),
         }
+    }
+
+    /// An object that belongs to the host program, and is left alone on drop.
+    pub fn borrowed(context: &Arc<Context>, raw: T) -> Self {
+        Self { raw, destroy: |_| CUresult::CUDA_SUCCESS, context: Arc::clone(context) }
     }
 
     pub fn raw(&self) -> T {

@@ -81,7 +81,7 @@ impl DerefMut for CudaPinned {
     }
 }
 
-/// A queue of work that never waits for the host program's default stream.
+/// A queue of work. One that Phobos creates never waits for the host program's default stream.
 #[derive(Debug)]
 pub struct CudaStream(pub(crate) Owned<CUstream>);
 

@@ -149,6 +149,11 @@ impl Argument {
         let bytes = shape.iter().fold(self.element.bytes() as usize, |bytes, &dim| bytes.saturating_mul(dim));
         Some(Region::new(region.address(), bytes))
     }
+
+    /// A tensor's shape. A scalar's is empty.
+    pub fn shape(&self) -> &[usize] {
+        if let Payload::Tensor(_, shape) = &self.payload { shape } else { &[] }
+    }
 }
 
 impl From<i32> for Argument {

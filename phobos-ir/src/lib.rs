@@ -23,9 +23,9 @@ mod tensor_map;
 pub use chip::{Chip, Feature, UnknownChip};
 pub use contract::{Argument, Contract, ContractError, Dim, Extent, GridSize, Parameter, ParameterKind};
 pub use ir::Scalar;
-#[doc(hidden)]
-pub use program::Program;
 pub use program::Request;
+#[doc(hidden)]
+pub use program::{Program, Recording};
 pub use source::CompileError;
 #[doc(hidden)]
 pub use source::{Diagnostic, Sources, Span};

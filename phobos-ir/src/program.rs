@@ -1,11 +1,14 @@
 //! Gathers a kernel's files and settings, and takes them to thread IR.
 
+mod recording;
+
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+pub use self::recording::Recording;
 use crate::syntax::{self, ast};
 use crate::{Chip, CompileError, Diagnostic, Sources, elaborate, ir, passes};
 
@@ -108,6 +111,14 @@ impl Program {
             _ = write!(identity, "{:?} {}\n{text}", module.imports, text.len());
         }
         identity
+    }
+
+    /// Every combination of the `@autotune` constants that are not set, the default first.
+    pub fn configurations(&self, chip: Chip) -> Result<Vec<elaborate::Configuration>, CompileError> {
+        on_own_stack(|| {
+            elaborate::configurations(self, &self.modules[0].file.kernels[self.kernel], chip)
+                .map_err(|diagnostic| self.sources.render(&diagnostic))
+        })
     }
 
     /// Checks the kernel and takes it to final thread IR.

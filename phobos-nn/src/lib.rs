@@ -44,6 +44,7 @@ pub use phobos_gguf::Format;
 pub use self::chat::{Message, Role};
 pub use self::device::{Device, DeviceInfo, Memory};
 pub use self::error::{Error, Result};
+pub use self::gpu::kernel_requests;
 pub use self::model::{Model, ModelInfo};
 pub use self::options::{LoadOptions, Progress, Stage};
 pub use self::reply::{FinishReason, Reply, Usage};

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+use phobos_cuda::Cuda;
+use phobos_ir::sim::Simulator;
 use phobos_ir::{Chip, Request};
 use phobos_nn::{Device, Format, LoadOptions, Model, Stage};
 
@@ -58,6 +60,28 @@ impl Placement {
         );
         Ok(Device::Simulator { chip: chip.name().into() })
     }
+
+    /// Runs a command on a card or in the simulator.
+    pub fn dispatch(&self, command: &impl KernelCommand) -> Result<()> {
+        match self.device()? {
+            Device::Cuda(index) => command.run_on(&Cuda::new(index)?),
+            Device::Simulator { chip } => command.run_on(&Simulator::new(chip.parse()?)),
+            Device::Auto => match Cuda::new(0) {
+                Ok(card) => command.run_on(&card),
+                Err(reason) => {
+                    note!("running in the simulator: {reason}");
+                    command.run_on(&Simulator::new(Chip::SM_90))
+                }
+            },
+            // The simulator is how a CPU runs a kernel.
+            Device::Cpu => command.run_on(&Simulator::new(Chip::SM_90)),
+            other => bail!("kernels cannot run on {other}"),
+        }
+    }
+}
+
+pub trait KernelCommand {
+    fn run_on(&self, device: &impl phobos_ir::device::Device) -> Result<()>;
 }
 
 /// The flags that decide how much memory a model takes.
@@ -157,6 +181,29 @@ impl KernelSource {
         let request = Request::file(&self.file).with(self.kernel.as_deref(), Request::kernel);
         self.set.iter().fold(request, |request, (name, value)| request.set(name, value))
     }
+}
+
+/// The flags of a command that runs a kernel on tensors from a file.
+#[derive(Args)]
+pub struct KernelRun {
+    #[command(flatten)]
+    pub source: KernelSource,
+    /// A safetensors file with a tensor named for each parameter; a scalar has one element
+    #[arg(long, value_name = "IN")]
+    pub input: PathBuf,
+    /// Blocks along each axis [default: the grid that the kernel states]
+    #[arg(long, value_name = "X[,Y[,Z]]", value_parser = parse_grid)]
+    pub grid: Option<[u32; 3]>,
+    #[command(flatten)]
+    pub placement: Placement,
+}
+
+fn parse_grid(text: &str) -> Result<[u32; 3]> {
+    let mut grid = [1; 3];
+    for (axis, size) in text.split(',').enumerate() {
+        *grid.get_mut(axis).context("a grid has at most three sizes")? = size.trim().parse()?;
+    }
+    Ok(grid)
 }
 
 pub fn parse_setting(text: &str) -> Result<(String, String)> {

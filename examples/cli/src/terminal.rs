@@ -88,6 +88,12 @@ impl Progress {
         Self { label, unit, bar, last_line: None }
     }
 
+    /// A callback for a library's count of items. The bar goes when the callback does.
+    pub fn counting(label: &str) -> impl FnMut(usize, usize) + use<> {
+        let mut progress = Self::new(label.into(), Unit::Items);
+        move |done, total| progress.set(done as u64, Some(total as u64))
+    }
+
     pub fn set(&mut self, done: u64, total: Option<u64>) {
         const LINE_INTERVAL: Duration = Duration::from_secs(5);
         if let Some(bar) = &self.bar {

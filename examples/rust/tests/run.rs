@@ -30,3 +30,10 @@ fn it_names_a_model_that_is_missing() {
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stderr).starts_with("error: absent.gguf: "), "{output:?}");
 }
+
+#[test]
+fn it_launches_a_kernel() {
+    let output =
+        Command::new(env!("CARGO_BIN_EXE_launch")).env("PHOBOS_KERNEL_CACHE_DIR", "").output().unwrap();
+    assert_eq!(output.stdout, b"[12.0, 24.0, 36.0, 48.0]\n", "{output:?}");
+}

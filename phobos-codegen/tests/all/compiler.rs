@@ -46,7 +46,12 @@ fn one_bad_kernel_among_many_is_reported() {
 #[test]
 fn without_llvm_a_missing_kernel_is_an_error_that_says_so() {
     let message = uncached().compile(&scale(3), Chip::SM_90).unwrap_err().to_string();
-    assert!(["`scale`", "sm_90", "`mlir`"].iter().all(|part| message.contains(part)), "{message}");
+    assert!(
+        ["`scale`", "sm_90", "`mlir`", "phobos cache warm --chip sm_90"]
+            .iter()
+            .all(|part| message.contains(part)),
+        "{message}"
+    );
 }
 
 #[cfg(feature = "mlir")]
@@ -105,7 +110,7 @@ mod cache {
         let entry = &entries(folder.path(), Chip::SM_75)[0];
         let good = fs::read_to_string(entry).unwrap();
         let edited =
-            [("ld.global", "ld.shared"), ("\"threads\":128", "\"threads\":256"), ("format 1", "format 2")];
+            [("ld.global", "ld.shared"), ("\"threads\":128", "\"threads\":256"), ("format 2", "format 3")];
         let edited = edited.map(|(from, to)| good.replace(from, to).into_bytes());
         for damaged in edited.into_iter().chain([Vec::new(), good[..good.len() - 9].into(), vec![0xff; 300]])
         {

@@ -10,6 +10,7 @@ mod device;
 mod environment;
 #[cfg(feature = "mlir")]
 mod tiles;
+mod tuner;
 #[cfg(feature = "mlir")]
 mod values;
 

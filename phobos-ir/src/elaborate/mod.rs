@@ -8,6 +8,7 @@
 mod arithmetic;
 mod builtins;
 mod calls;
+mod choices;
 mod control;
 mod expressions;
 mod hopper;
@@ -23,6 +24,7 @@ mod views;
 
 use std::collections::HashMap;
 
+pub(crate) use self::choices::Configuration;
 use self::value::Val;
 use crate::ir::{self, Builder};
 use crate::program::Program;
@@ -38,6 +40,27 @@ const MAX_DEPTH: usize = 2048;
 const MAX_VECTOR: usize = 65_536;
 
 pub(crate) fn kernel(program: &Program, source: &ast::Kernel, chip: Chip) -> Result<ir::Kernel> {
+    let (kernel, ()) = elaborate(program, source, chip, |elaborator| {
+        let scope = elaborator.signature(source)?;
+        elaborator.block(&source.body, scope).map(drop)
+    })?;
+    Ok(kernel)
+}
+
+pub(crate) fn configurations(
+    program: &Program,
+    source: &ast::Kernel,
+    chip: Chip,
+) -> Result<Vec<Configuration>> {
+    Ok(elaborate(program, source, chip, |elaborator| elaborator.configurations(source))?.1)
+}
+
+fn elaborate<'p, T>(
+    program: &'p Program,
+    source: &'p ast::Kernel,
+    chip: Chip,
+    work: impl FnOnce(&mut Elaborator<'p, '_>) -> Result<T>,
+) -> Result<(ir::Kernel, T)> {
     let mut kernel = ir::Kernel {
         contract: Contract {
             name: source.name.text.clone(),
@@ -71,10 +94,9 @@ pub(crate) fn kernel(program: &Program, source: &ast::Kernel, chip: Chip) -> Res
         steps: 0,
         depth: 0,
     };
-    let scope = elaborator.signature(source)?;
-    elaborator.block(&source.body, scope)?;
+    let result = work(&mut elaborator)?;
     elaborator.ir.finish();
-    Ok(kernel)
+    Ok((kernel, result))
 }
 
 struct Elaborator<'p, 'k> {

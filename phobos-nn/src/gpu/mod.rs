@@ -10,6 +10,7 @@ mod launches;
 mod memory;
 mod plan;
 mod report;
+mod requests;
 mod routes;
 #[cfg(all(test, feature = "jit"))]
 mod tests;
@@ -27,6 +28,7 @@ use self::kernels::Kernels;
 use self::launches::{Launcher, Launches};
 use self::memory::{HEAD_ROWS, Resident, page_bytes};
 use self::plan::{Buffer, Plan};
+pub use self::requests::kernel_requests;
 use self::routes::DECODE_ROWS;
 use self::weights::{Geometry, Uploader};
 use crate::backend::{Backend, Batch, Output, PageId, Want};

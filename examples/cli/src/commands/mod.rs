@@ -1,4 +1,5 @@
 mod bench;
+mod cache;
 mod compile;
 mod inspect;
 mod kbench;
@@ -7,6 +8,7 @@ mod pull;
 mod run;
 mod score;
 mod tokenize;
+mod tune;
 
 use anyhow::Result;
 
@@ -28,8 +30,12 @@ pub enum Command {
     Compile(compile::Compile),
     /// Run a kernel on tensors from a file
     Launch(launch::Launch),
+    /// Find and remember a kernel's fastest configuration
+    Tune(tune::Tune),
     /// Tune the example kernels, and race them against cuBLAS
     Kbench(kbench::Kbench),
+    /// Fill, show or empty the kernel cache
+    Cache(cache::Cache),
 }
 
 impl Command {
@@ -43,7 +49,9 @@ impl Command {
             Self::Pull(command) => command.run(),
             Self::Compile(command) => command.run(),
             Self::Launch(command) => command.run(),
+            Self::Tune(command) => command.run(),
             Self::Kbench(command) => command.run(),
+            Self::Cache(command) => command.run(),
         }
     }
 }

@@ -72,6 +72,33 @@ fn a_launch_that_breaks_the_contract_writes_nothing() {
 }
 
 #[test]
+fn launch_takes_the_winner_that_tune_found() {
+    let home = home();
+    let tune =
+        |flags: &str| home.phobos(&format!("tune k.ph --kernel saxpy --input in --device sim {flags}"));
+    let last_y = |flags: &str| {
+        home.phobos(&format!("{LAUNCH} --device sim {flags}")).succeeds();
+        read_floats(&home.path("out"), "y").1[39]
+    };
+    assert_eq!(last_y("--grid 2 --set GAIN=2"), 157.0);
+    let table = tune("--grid 2 --expect out").succeeds();
+    let lines: Vec<_> = table.lines().collect();
+    assert!(lines[0].starts_with("GAIN=2") && lines[0].ends_with("winner"), "{table}");
+    assert!(lines.len() == 3 && lines[1..].iter().all(|line| line.contains("wrong: in `y`")), "{table}");
+    assert_eq!(
+        [last_y("--grid 2"), last_y("--grid 2 --set GAIN=3"), last_y("--grid 3")],
+        [157.0, 235.0, 79.0]
+    );
+
+    tune("").is_refused(&["in:", "grid"]);
+    tune("--grid 2 --tolerance NaN").is_refused(&["--tolerance"]);
+    home.write_tensors("out", &[("y", Dtype::F32, &[1], &[0; 4])]);
+    tune("--grid 2 --expect out").is_refused(&["out:", "`y`", "[40]"]);
+    home.write_tensors("out", &[]);
+    tune("--grid 2 --expect out").is_refused(&["out:", "none"]);
+}
+
+#[test]
 fn the_simulator_reports_a_fault_with_its_line() {
     let line = "launch k.ph --kernel overrun --input in -o out --device sim --grid 1";
     home().phobos(line).is_refused(&["k.ph:10"]);

@@ -1,4 +1,7 @@
+#[cfg(feature = "jit")]
+mod cache;
 mod downloads;
+mod kbench;
 mod kernels;
 mod models;
 

@@ -12,11 +12,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::PossibleValuesParser;
 use cudarc::driver::CudaContext;
-use phobos_codegen::Compiler;
+use phobos_codegen::{Compiler, Configuration, Outcome, Tuner};
 use phobos_cuda::Cuda;
 use phobos_ir::device::{Code, Device, Function, Launch};
 use phobos_ir::sim::Simulator;
-use phobos_ir::{Request, env};
+use phobos_ir::{ParameterKind, Request, env};
 use phobos_nn::Device as Choice;
 
 use self::cublas::Cublas;
@@ -25,8 +25,8 @@ use self::race::Race;
 use self::report::Line;
 use self::rows::{Row, Work};
 use crate::files;
-use crate::options::{Placement, parse_setting};
-use crate::terminal::{OutputClosed, print};
+use crate::options::{Placement, With, parse_setting};
+use crate::terminal::{OutputClosed, Progress, print};
 
 const EXAMPLES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernel_sources.rs"));
 const MAX_COMBINATIONS: usize = 4096;
@@ -46,6 +46,9 @@ pub struct Kbench {
     /// Time each kernel's default configuration
     #[arg(long)]
     no_tune: bool,
+    /// Tune again, even where a winner is remembered
+    #[arg(long, conflicts_with_all = ["no_tune", "set"])]
+    retune: bool,
     /// The side of the square matrices, from which the other shapes follow
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = clap::value_parser!(u16).range(8..=16384))]
     size: u16,
@@ -176,6 +179,12 @@ impl Kbench {
         results: &mut Results,
     ) -> Result<()> {
         let (compiler, base, info) = (Compiler::new(), self.request(row)?, track.device.info());
+        let race = Race::new(track.device, track.stream, row, track.cublas)?;
+        if self.set.is_empty() && !self.no_tune {
+            let winner = self.tune(track, &race, row, Tuner::new(&compiler, track.device, &base))?;
+            let code = compiler.compile_for(&winner.apply(&base), info)?;
+            return results.add(row.name, self.measure(track, &race, row, &code, &winner.to_string()));
+        }
         let compile = |settings: &[(&str, &str)]| {
             let request =
                 settings.iter().fold(base.clone(), |request, (name, value)| request.set(name, value));
@@ -186,9 +195,11 @@ impl Kbench {
             let workers: Vec<_> = (combinations.chunks(combinations.len().div_ceil(cores)))
                 .map(|part| scope.spawn(|| part.iter().map(|settings| compile(settings)).collect::<Vec<_>>()))
                 .collect();
-            workers.into_iter().flat_map(|worker| worker.join().unwrap_or_default()).collect()
+            workers
+                .into_iter()
+                .flat_map(|worker| worker.join().expect("the compiler returns its errors"))
+                .collect()
         });
-        let race = Race::new(track.device, track.stream, row, track.cublas)?;
         for (settings, code) in combinations.iter().zip(codes) {
             let settings: Vec<_> = settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
             let settings = settings.join(" ");
@@ -197,6 +208,35 @@ impl Kbench {
             results.add(&format!("{} {settings}", row.name), line)?;
         }
         Ok(())
+    }
+
+    fn tune<D: Device>(
+        &self,
+        track: &Track<'_, D>,
+        race: &Race<'_, D>,
+        row: &Row,
+        tuner: Tuner<'_, D>,
+    ) -> Result<Configuration> {
+        let contract = tuner.contract()?;
+        let (arguments, _workspace) = race.bind(&contract)?;
+        if let Some(winner) = tuner.recall(&arguments)?.filter(|_| !self.retune) {
+            return Ok(winner);
+        }
+        let mut tensors =
+            contract.parameters.iter().filter(|parameter| parameter.kind != ParameterKind::Scalar);
+        let expected = tensors.nth(row.shapes().len() - 1).zip(race.cublas_output()?);
+        let tuner = (tuner.tolerance(row.tolerance().into()))
+            .with(expected.as_ref(), |tuner, (output, bytes)| tuner.expect(&output.name, bytes));
+        race.reset()?;
+        let tuning =
+            tuner.tune(track.stream, &arguments, Progress::counting(&format!("tuning {}", row.name)))?;
+        for (configuration, outcome) in &tuning.trials {
+            match outcome {
+                Outcome::Wrong(how) => log::warn!("{} {configuration} is wrong: {how}", row.name),
+                _ => log::info!("{} {configuration}: {outcome:?}", row.name),
+            }
+        }
+        Ok(tuning.winner)
     }
 
     fn measure<D: Device>(

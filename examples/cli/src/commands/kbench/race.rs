@@ -157,6 +157,16 @@ impl<'a, D: Device> Race<'a, D> {
         }?)
     }
 
+    /// What cuBLAS leaves in the output, if it runs this row.
+    pub fn cublas_output(&self) -> Result<Option<Vec<u8>>> {
+        let Some(_) = self.cublas else { return Ok(None) };
+        let mut bytes = vec![0; self.output.region().bytes()];
+        self.reset()?;
+        self.run_cublas()?;
+        self.device.read(self.stream, &mut bytes, self.output.region())?;
+        Ok(Some(bytes))
+    }
+
     fn run_cublas(&self) -> Result<()> {
         let Some(cublas) = self.cublas else { return Ok(()) };
         let operand = |index: usize| -> Result<(Region, Scalar)> {

@@ -1,0 +1,34 @@
+//! A request that needs no files, for compiling later or elsewhere.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Program, Request, simplified};
+
+#[derive(Serialize, Deserialize)]
+pub struct Recording {
+    root: String,
+    pub kernel: String,
+    settings: BTreeMap<String, String>,
+    files: BTreeMap<String, String>,
+}
+
+impl Recording {
+    /// `program` is what `request` loaded.
+    pub fn new(request: &Request, program: &Program) -> Self {
+        Self {
+            root: simplified(&request.root).display().to_string(),
+            kernel: program.modules[0].file.kernels[program.kernel].name.text.clone(),
+            settings: request.settings.clone(),
+            files: program.sources.files().map(|(name, text)| (name.to_owned(), text.to_owned())).collect(),
+        }
+    }
+
+    pub fn request(&self) -> Request {
+        let request = Request { settings: self.settings.clone(), ..Request::file(&self.root) };
+        self.files
+            .iter()
+            .fold(request.kernel(&self.kernel), |request, (name, text)| request.with_file(name, text))
+    }
+}
