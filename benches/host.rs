@@ -42,7 +42,7 @@ fn compile(criterion: &mut Criterion) {
     let compiler = Compiler::new().cache_dir("");
     let mut group = criterion.benchmark_group("compile");
     group.sample_size(10);
-    for name in ["saxpy", "gemm_f16", "attention"] {
+    for name in ["saxpy", "gemm_f16", "attention_f16"] {
         let request = Request::file(format!("{}/../examples/kernels/{name}.ph", env!("CARGO_MANIFEST_DIR")));
         for chip in [Chip::SM_75, Chip::SM_90] {
             group.bench_function(format!("{name} for {chip}"), |bencher| {

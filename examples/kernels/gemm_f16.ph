@@ -1,6 +1,6 @@
-// C = A B in f16, summed in f32. `@aligned` promises rows of whole 16-byte pieces, so that every load is
-// an asynchronous copy of that size.
-@autotune(BM in [128, 64, 256], BN in [128, 64, 256], BK in [32, 64])
+// C = A B in f16, summed in f32. `@aligned` promises rows of whole 16-byte pieces, which asynchronous
+// copies and TMA need.
+@autotune(BM in [128, 64, 256], BN in [if chip.async_copy { 256 } else { 128 }, 64, 128], BK in [64, 32])
 @launch(256)
 @grid(ceil_div(M, BM), ceil_div(N, BN))
 @aligned(K = 8, N = 8)

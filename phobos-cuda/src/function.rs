@@ -15,6 +15,7 @@ use phobos_ir::device::{DeviceError, Function, Launch, Memory, Resources, Result
 use crate::driver::{Context, Owned, failure, terminated};
 use crate::{CudaMemory, CudaStream, tensor_map};
 
+const LARGE_SHARED_BYTES: u32 = 48 << 10;
 const JIT_LOG_BYTES: usize = 8192;
 
 /// A kernel on the card.
@@ -73,8 +74,11 @@ impl CudaFunction {
             Result::Ok(value as u32)
         };
         set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, contract.shared_bytes)?;
-        // Kernels that split an SM's memory differently cannot overlap on it.
-        set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+        // Kernels that split an SM's memory differently cannot overlap on it. But each load in flight takes
+        // room in L1, so a large kernel that overlaps nothing keeps the split that the driver picks.
+        if contract.dependent || contract.shared_bytes < LARGE_SHARED_BYTES {
+            set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+        }
 
         let (mut blocks, threads, shared) = (0, contract.threads as c_int, contract.shared_bytes as usize);
         // SAFETY: as above.

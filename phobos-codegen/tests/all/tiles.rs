@@ -12,6 +12,8 @@ mod plain_cores;
 mod prefill;
 #[path = "../../../phobos-ir/tests/all/tiles/random.rs"]
 mod random;
+#[path = "../../../phobos-ir/tests/all/tiles/warpgroups.rs"]
+mod warpgroups;
 
 use phobos_ir::Chip;
 use phobos_ir::device::Device;
@@ -21,9 +23,19 @@ use crate::{card, uncached};
 use case::Case;
 
 /// The first case of each has the example's default settings.
-fn examples() -> [Vec<Case>; 6] {
+fn examples() -> [Vec<Case>; 9] {
     use examples::*;
-    [saxpy(), gemm(), gemm_f16(), softmax(), attention(), rows()]
+    [
+        saxpy(),
+        gemm(),
+        gemm_f16(),
+        gemm_f16_f32(),
+        gemm_tf(),
+        softmax(),
+        attention(),
+        causal_attention(),
+        rows(),
+    ]
 }
 
 #[test]
@@ -96,7 +108,12 @@ fn the_fused_prefill_assembles_without_spills_and_is_right_on_the_card() {
 
 #[test]
 fn products_are_right_on_the_card() {
-    check_on_the_card([ops::products(), ops::chains()]);
+    check_on_the_card([
+        ops::products(),
+        ops::chains(),
+        warpgroups::operand_routes(),
+        warpgroups::nested_loops(),
+    ]);
 }
 
 #[test]
@@ -120,6 +137,8 @@ fn every_case_assembles() {
         ops::rearrangements,
         ops::orderings,
         random::programs,
+        warpgroups::operand_routes,
+        warpgroups::nested_loops,
     ];
     for Case { name, request, .. } in examples().into_iter().chain(ops.map(|cases| cases())).flatten() {
         for chip in [Chip::SM_75, Chip::SM_90] {

@@ -48,6 +48,12 @@ pub(crate) const VECTOR_BYTES: u32 = 16;
 /// One pass over all the banks of shared memory, in bytes.
 pub(crate) const BANK_BYTES: u32 = 128;
 
+/// The rows of one `wgmma`, which the four warps of a warpgroup share.
+pub(crate) const WARPGROUP_ROWS: u32 = 64;
+
+/// The lowest bits of a warp's number are its place in its warpgroup.
+pub(crate) const WARPGROUP_BITS: usize = 2;
+
 /// An element of a tile: its row in the high half, and its column in the low.
 pub(crate) type Index = u64;
 
@@ -117,11 +123,37 @@ impl Layout {
         dealer.finish(warp_bits, warp_axis)
     }
 
+    /// For the sums of `wgmma`, if the shape allows. Warpgroups take 64 rows each, and those that find none
+    /// left split the columns into whole panels.
+    pub fn warpgroup_accumulator(shape: Shape, warp_bits: usize) -> Option<Layout> {
+        let [rows, columns] = shape;
+        let along_rows = rows.trailing_zeros().saturating_sub(4).min(warp_bits as u32);
+        let along_columns = warp_bits as u32 - along_rows;
+        let share = columns >> along_columns;
+        let splits = along_columns == 0 || (columns.is_power_of_two() && share >= BANK_BYTES / 2);
+        (along_rows >= WARPGROUP_BITS as u32 && columns.is_multiple_of(8) && splits).then(|| {
+            let down = (0..along_rows).map(|bit| index(16 << bit, 0));
+            let across = (0..along_columns).map(|bit| index(0, share << bit));
+            Layout::new(shape, FRAGMENT_LANES.into_iter().chain(down).chain(across).collect())
+        })
+    }
+
     /// What `mma.sync` wants of the operand that shares `axis` with this accumulator, seen as that
     /// axis by `depth`.
     pub fn fragments(&self, axis: usize, depth: u32) -> Layout {
         let warps = self.threads.images()[LANE_BITS..].iter().map(|&bit| index(coordinate(bit, axis), 0));
         Layout::new([self.shape[axis], depth], FRAGMENT_LANES.into_iter().chain(warps).collect())
+    }
+
+    /// For fragments, whose rows come in short runs: a lane bit that can trade places with a register bit
+    /// to make the runs twice as long, and the layout that results.
+    pub fn with_longer_runs(&self) -> Option<(usize, Layout)> {
+        let (next, mut threads) = (index(0, self.run()), self.threads.images().to_vec());
+        let lane_bit = threads[..LANE_BITS].iter().position(|&image| image == next)?;
+        threads[lane_bit] = *self.registers.images().iter().find(|&&image| image > next)?;
+        let whole = coordinate(threads[lane_bit], COLUMNS).checked_mul(2).filter(|&span| span > 0)?;
+        (threads[2..LANE_BITS] == FRAGMENT_LANES[2..] && self.shape[COLUMNS].is_multiple_of(whole))
+            .then(|| (lane_bit, Layout::new(self.shape, threads.into_iter().collect())))
     }
 
     /// The tile with `axis` cut to length 1, held by every thread that had a part of it.
@@ -178,6 +210,21 @@ pub(crate) fn swizzled(shape: Shape, element_bytes: u32) -> Linear {
         }
     }
     images.into_iter().collect()
+}
+
+/// The arrangement that TMA writes and `wgmma` reads: panels of at most 128 bytes a row, one after another,
+/// each of them [`swizzled`].
+pub(crate) fn panelled(shape: Shape, element_bytes: u32) -> Linear {
+    let width = panel_columns(shape, element_bytes);
+    let mut images = swizzled([shape[ROWS], width], element_bytes).images().to_vec();
+    for bit in bits_for(width)..bits_for(shape[COLUMNS]) {
+        images[bit as usize] = u64::from(shape[ROWS] * element_bytes) << bit;
+    }
+    images.into_iter().collect()
+}
+
+pub(crate) fn panel_columns(shape: Shape, element_bytes: u32) -> u32 {
+    shape[COLUMNS].min(BANK_BYTES / element_bytes)
 }
 
 /// From a thread to the first of the eight elements whose address it gives to `ldmatrix`, so that the

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::plan::{Operand, Product};
+use super::plan::{Operand, Product, Unit};
 use super::scratch::{MMA_EXTENT, Scratch, Spread};
 use super::{Lowering, Tile};
 use crate::ir::{Binary, Inst, Op, Scalar, Usage, Value};
@@ -14,7 +14,7 @@ use crate::layout::{self, COLUMNS, Index, Layout, Linear, ROWS, VECTOR_BYTES};
 use crate::layout::{along, contains, coordinate, index, transpose};
 
 /// The side of the matrices that `ldmatrix` loads. One word in each lane holds such a matrix.
-const MATRIX: u32 = 8;
+pub(super) const MATRIX: u32 = 8;
 
 /// A product by FMA becomes a loop past this many of them in a thread, to spare the instruction cache.
 const MOST_UNROLLED: u32 = 1024;
@@ -38,18 +38,16 @@ impl Lowering<'_> {
             Operand::Registers(_) => None,
         });
         self.touch(staged.iter().flatten().map(|(scratch, _)| (scratch.base, Usage::Read)));
-        match (product.mma, staged) {
-            (None, [Some(a), Some(b)]) => self.dot_by_fma([a, b], sums),
-            (element, _) => self.dot_by_mma(element.unwrap_or(Scalar::F16), product.operands, sums),
+        match (product.unit, staged) {
+            (Unit::Fma, [Some(a), Some(b)]) => self.dot_by_fma([a, b], sums),
+            (Unit::Wgmma, _) => self.dot_by_wgmma(product, sums),
+            _ => self.dot_by_mma(product, sums),
         }
     }
 
-    fn dot_by_mma(&mut self, element: Scalar, [a, b]: [Operand; 2], mut sums: Tile) -> Tile {
+    fn dot_by_mma(&mut self, product: &Product, mut sums: Tile) -> Tile {
+        let &Product { element, depth, operands: [a, b], .. } = product;
         let layout = sums.layout.clone();
-        let depth = match a {
-            Operand::Registers(tile) => self.plan.shape(tile)[COLUMNS],
-            Operand::Staged { source, depth_axis, .. } => self.plan.shape(source)[depth_axis],
-        };
         let in_one_mma = [index(0, 0), index(0, 1), index(MATRIX, 0), index(MATRIX, 1)];
         let corners = layout.registers().filter(|&at| at & in_one_mma[3] == 0 && contains(layout.shape, at));
         let corners: Vec<_> = corners.collect();
@@ -74,7 +72,7 @@ impl Lowering<'_> {
     }
 
     /// This warp's 8 x 8 matrices of an operand, from depth `k` for one `mma.sync`, by their corners.
-    fn fragments(
+    pub(super) fn fragments(
         &mut self,
         operand: Operand,
         element: Scalar,

@@ -161,7 +161,11 @@ impl<'k> Lowering<'k> {
     }
 
     fn store_value(&mut self, window: Window, value: Value, usage: Usage) {
-        let tile = self.tile(value);
+        let mut tile = self.tile(value);
+        // A row of a 16-bit fragment is half a sector of global memory.
+        if self.plan.element(value).bytes() == 2 && usage == Usage::Write {
+            tile = self.lengthen_runs(tile);
+        }
         self.touch_window(window, &tile.layout, usage);
         self.store(window, &tile);
     }
@@ -178,7 +182,7 @@ impl<'k> Lowering<'k> {
     }
 
     /// The scalar locals that hold this thread's share of a tile variable.
-    fn registers(&mut self, local: Local) -> Vec<Local> {
+    pub(super) fn registers(&mut self, local: Local) -> Vec<Local> {
         let Self { b, plan, locals, .. } = self;
         let create = || {
             let info = b.kernel.locals[local].clone();

@@ -3,13 +3,17 @@
 //! [`plan`] settles every layout before anything is emitted, so a tile changes layout only where two
 //! needs really differ. The other modules each lower one kind of op.
 
+mod boxes;
 mod dot;
 mod emit;
 mod lower;
 mod pipeline;
 mod plan;
 mod reduce;
+mod relay;
+mod ring;
 mod scratch;
+mod warpgroup;
 mod window;
 
 use std::collections::HashMap;
@@ -25,6 +29,9 @@ use scratch::Scratch;
 /// Buffers for each operand of a pipelined loop, unless the kernel asks otherwise.
 const DEFAULT_BUFFERS: u32 = 3;
 
+/// The same with `wgmma`, which goes on reading a buffer during the next round.
+const WARPGROUP_BUFFERS: u32 = 4;
+
 /// More buffers than this hide no more latency.
 const MOST_BUFFERS: u32 = 8;
 
@@ -34,17 +41,15 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     if !has_tiles {
         return Ok(());
     }
-    let plan = Plan::new(kernel)?;
+    let mut plan = Plan::new(kernel, true)?;
+    let mut attempt = fit(kernel, &plan);
+    // What `wgmma` reads shares its bytes with nothing, so `mma.sync` may fit where that does not.
+    if !attempt.fits && plan.uses_warpgroups() {
+        plan = Plan::new(kernel, false)?;
+        attempt = fit(kernel, &plan);
+    }
+    let Attempt { lowered, buffers, used, .. } = attempt;
     let asked = kernel.attributes.pipeline_depth;
-    let mut buffers = if asked == Some(1) { 0 } else { asked.unwrap_or(DEFAULT_BUFFERS).min(MOST_BUFFERS) };
-    // Each try has fewer buffers. If even the last does not fit, placement will say so.
-    let (lowered, used) = loop {
-        let (mut lowered, used) = lower(kernel, &plan, buffers);
-        if used == 0 || shared_memory::run(&mut lowered).is_ok() {
-            break (lowered, used);
-        }
-        buffers = used - 1;
-    };
     if let Some(asked) = asked.filter(|&asked| asked > used.max(1)) {
         let (name, chip) = (&kernel.contract.name, kernel.contract.chip);
         let cause = match used {
@@ -57,6 +62,32 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     }
     *kernel = lowered;
     Ok(())
+}
+
+struct Attempt {
+    lowered: Kernel,
+    /// The buffers that a loop could have for an operand, and the most that one took.
+    buffers: u32,
+    used: u32,
+    fits: bool,
+}
+
+/// Each try has fewer buffers. If even the last does not fit, placement will say so.
+fn fit(kernel: &Kernel, plan: &Plan) -> Attempt {
+    let mut buffers = match kernel.attributes.pipeline_depth {
+        Some(1) => 0,
+        Some(asked) => asked.min(MOST_BUFFERS),
+        None if plan.uses_warpgroups() => WARPGROUP_BUFFERS,
+        None => DEFAULT_BUFFERS,
+    };
+    loop {
+        let (mut lowered, used) = lower(kernel, plan, buffers);
+        let fits = shared_memory::run(&mut lowered).is_ok();
+        if fits || used == 0 {
+            return Attempt { lowered, buffers, used, fits };
+        }
+        buffers = used - 1;
+    }
 }
 
 /// Returns the thread IR, and the most buffers that one of its loops has for an operand.
@@ -72,8 +103,13 @@ fn lower(kernel: &Kernel, plan: &Plan, buffers: u32) -> (Kernel, u32) {
         locals: HashMap::new(),
         staged: HashMap::new(),
         patterns: HashMap::new(),
+        rings: Vec::new(),
     };
+    lowering.b.open();
     lowering.block(&kernel.body);
+    let body = lowering.b.close();
+    lowering.set_up_rings();
+    body.into_iter().for_each(|inst| lowering.b.push(inst));
     let used = lowering.buffers_used;
     lowering.b.finish();
     (lowered, used)
@@ -116,4 +152,5 @@ struct Lowering<'k> {
     locals: HashMap<Local, Vec<Local>>,
     staged: HashMap<(Value, Staging), Scratch>,
     patterns: HashMap<window::PatternKey, u32>,
+    rings: Vec<ring::Ring>,
 }

@@ -17,7 +17,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use super::plan::Staging;
+use super::plan::{Staging, Unit};
 use super::scratch::Scratch;
 use super::window::Window;
 use super::{Lowering, Tile};
@@ -27,15 +27,15 @@ use crate::ir::{
 };
 
 /// A load that is issued early.
-struct Stream<'k> {
-    load: &'k Inst,
-    view: TileView,
-    staging: Staging,
+pub(super) struct Stream<'k> {
+    pub load: &'k Inst,
+    pub view: TileView,
+    pub staging: Staging,
     /// The instructions of the body that lead to its args.
     slice: Vec<&'k Inst>,
     /// If its args do not depend on the round, it is fetched once.
-    varies: bool,
-    asynchronous: bool,
+    pub varies: bool,
+    pub asynchronous: bool,
 }
 
 /// What a loop's body may change.
@@ -91,6 +91,9 @@ impl<'k> Lowering<'k> {
         let mut streams = self.streams(inst);
         if streams.is_empty() {
             return false;
+        }
+        if self.try_ring(inst, &streams) || self.try_relay(inst, &streams) {
+            return true;
         }
         let asynchronous = self.buffers_allowed > 1 && streams.iter().any(|it| it.asynchronous && it.varies);
         streams.iter_mut().for_each(|stream| stream.asynchronous &= asynchronous);
@@ -164,6 +167,9 @@ impl<'k> Lowering<'k> {
         if asynchronous {
             self.b.effect(Op::CopyWait(ahead - 1), &[]);
         }
+        if streams.iter().any(|(stream, _)| stream.staging.unit == Unit::Wgmma) {
+            self.b.effect(Op::FenceAsync, &[]);
+        }
         self.b.effect(barrier.clone(), &[]);
         let slot = if buffers == 1 { zero } else { self.b.get(cursor) };
         let [next_slot, free_slot] = [1, buffers - 1].map(|further| self.slot_after(slot, further, buffers));
@@ -199,7 +205,7 @@ impl<'k> Lowering<'k> {
         self.copy(inst, vec![body]);
     }
 
-    fn ring(&mut self, stream: &Stream, buffers: u32) -> Scratch {
+    pub(super) fn ring(&mut self, stream: &Stream, buffers: u32) -> Scratch {
         self.b.span = stream.load.span;
         self.operand_scratch(
             self.plan.shape(stream.load.results[0]),
@@ -240,18 +246,32 @@ impl<'k> Lowering<'k> {
     }
 
     /// The index `rounds` after one that the loop reaches, and whether it reaches that too.
-    fn round_after(&mut self, inst: &Inst, index: Value, rounds: u32) -> (Value, Value) {
+    pub(super) fn round_after(&mut self, inst: &Inst, index: Value, rounds: u32) -> (Value, Value) {
         let (end, step) = (self.scalar(inst.args[1]), self.scalar(inst.args[2]));
         let distance = self.b.binary_int(Binary::Mul, step, rounds.into());
         let left = self.b.binary(Binary::Sub, end, index);
         (self.b.binary(Binary::Add, index, distance), self.b.compare(Compare::Lt, distance, left))
     }
 
-    fn slot_after(&mut self, slot: Value, further: u32, buffers: u32) -> Value {
+    pub(super) fn slot_after(&mut self, slot: Value, further: u32, buffers: u32) -> Value {
         let (moved, limit) = (self.b.binary_int(Binary::Add, slot, further.into()), self.int(buffers));
         let (fits, wrapped) =
             (self.b.compare(Compare::Lt, moved, limit), self.b.binary(Binary::Sub, moved, limit));
         self.b.select(fits, moved, wrapped)
+    }
+
+    /// What the body's values that lead to a load will be, in the round with this index.
+    pub(super) fn look_ahead(&mut self, inst: &Inst, stream: &Stream, index: Value) -> HashMap<Value, Value> {
+        let mut early = HashMap::from([(inst.results[0], index)]);
+        for step in &stream.slice {
+            let results = self.repeat(step, &self.early(&early, &step.args));
+            early.extend(step.results.iter().copied().zip(results));
+        }
+        early
+    }
+
+    pub(super) fn early(&self, early: &HashMap<Value, Value>, values: &[Value]) -> Vec<Value> {
+        values.iter().map(|value| early.get(value).copied().unwrap_or(self.scalar(*value))).collect()
     }
 
     /// If `runs`, starts the load of the round with this index. Returns the tile, if it comes to registers.
@@ -263,31 +283,37 @@ impl<'k> Lowering<'k> {
         runs: Value,
         target: &Scratch,
     ) -> Option<Tile> {
+        if !stream.asynchronous {
+            return Some(self.fetch_to_registers(inst, stream, index, runs));
+        }
+        self.b.span = stream.load.span;
+        self.when(runs, |this| {
+            let window = this.window_ahead(inst, stream, index);
+            this.copy_async(window, &this.plan.layout(stream.load.results[0]), target);
+        });
+        None
+    }
+
+    pub(super) fn fetch_to_registers(
+        &mut self,
+        inst: &Inst,
+        stream: &Stream,
+        index: Value,
+        runs: Value,
+    ) -> Tile {
         let result = stream.load.results[0];
         let (layout, element) = (self.plan.layout(result), self.plan.element(result));
-        let window = |this: &mut Self| {
-            let mut early = HashMap::from([(inst.results[0], index)]);
-            let args_of = |this: &Self, early: &HashMap<Value, Value>, inst: &Inst| -> Vec<Value> {
-                inst.args.iter().map(|arg| early.get(arg).copied().unwrap_or(this.scalar(*arg))).collect()
-            };
-            for step in &stream.slice {
-                let results = this.repeat(step, &args_of(this, &early, step));
-                early.extend(step.results.iter().copied().zip(results));
-            }
-            Window::new(stream.view, &args_of(this, &early, stream.load), element)
-        };
         self.b.span = stream.load.span;
-        if stream.asynchronous {
-            self.when(runs, |this| {
-                let window = window(this);
-                this.copy_async(window, &layout, target);
-            });
-            return None;
-        }
         let values = self.or_zeros(runs, (element, layout.registers().len()), |this| {
-            let window = window(this);
+            let window = this.window_ahead(inst, stream, index);
             this.load(window, layout.clone()).values
         });
-        Some(Tile { layout, values })
+        Tile { layout, values }
+    }
+
+    fn window_ahead(&mut self, inst: &Inst, stream: &Stream, index: Value) -> Window {
+        let early = self.look_ahead(inst, stream, index);
+        let args = self.early(&early, &stream.load.args);
+        Window::new(stream.view, &args, self.plan.element(stream.load.results[0]))
     }
 }

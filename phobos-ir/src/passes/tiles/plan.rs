@@ -9,9 +9,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
+use super::scratch::MMA_EXTENT;
 use crate::ir::{Base, Handle, Inst, Kernel, LANES, Local, Op, Scalar, Shape, TileView, Value, walk};
 use crate::layout::{COLUMNS, Layout, ROWS, VECTOR_BYTES};
-use crate::{Diagnostic, Feature};
+use crate::{Contract, Diagnostic, Feature};
 
 /// Elements of one tile in one thread. A thread has 255 registers, so this is far past what runs well.
 const MOST_ELEMENTS: u64 = 1024;
@@ -19,12 +20,20 @@ const MOST_ELEMENTS: u64 = 1024;
 /// The most ops that are repeated at each use of a tile made from scalars.
 const MOST_REPEATED: u32 = 32;
 
+/// The instruction that multiplies.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Unit {
+    Fma,
+    Mma,
+    Wgmma,
+}
+
 /// How a tile is copied to shared memory for a `dot`: converted to `through`, then to `element`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Staging {
     pub through: Scalar,
     pub element: Scalar,
-    pub for_mma: bool,
+    pub unit: Unit,
 }
 
 #[derive(Clone, Copy)]
@@ -40,21 +49,25 @@ pub(super) enum Operand {
 }
 
 pub(super) struct Product {
-    /// The operands' type on tensor cores, or `None` for FMA.
-    pub mma: Option<Scalar>,
+    pub unit: Unit,
+    /// The type of the operands as they are multiplied.
+    pub element: Scalar,
+    pub depth: u32,
     pub operands: [Operand; 2],
 }
 
 pub(super) struct Plan<'k> {
-    kernel: &'k Kernel,
+    pub kernel: &'k Kernel,
     /// Warps past the largest power of two hold copies of what the first ones hold.
     pub warp_bits: usize,
-    definitions: HashMap<Value, &'k Inst>,
+    pub definitions: HashMap<Value, &'k Inst>,
     /// The tiles that are made from scalars, each with the number of ops that takes.
     remade: HashMap<Value, u32>,
     /// A union-find forest over values, then locals.
     parents: Vec<usize>,
     layouts: HashMap<usize, Rc<Layout>>,
+    /// The classes whose products are by `wgmma`.
+    by_warpgroups: HashSet<usize>,
     /// By the `dot`'s result.
     pub products: HashMap<Value, Product>,
     stagings: HashMap<Value, Vec<Staging>>,
@@ -68,6 +81,8 @@ pub(super) struct Plan<'k> {
 struct Class {
     shape: Shape,
     mma: bool,
+    /// One of its products has a depth that `wgmma` cannot sum over.
+    ragged_depth: bool,
     /// Set for the sums of a product by FMA, to the run of columns that suits its second operand.
     fma_run: Option<u32>,
     /// The longest run that one of its loads or stores could use.
@@ -85,12 +100,13 @@ enum Relation {
 }
 
 impl<'k> Plan<'k> {
-    pub fn new(kernel: &'k Kernel) -> Result<Self, Diagnostic> {
+    /// With `warpgroups`, products are by `wgmma` where the chip, the block and their shapes allow.
+    pub fn new(kernel: &'k Kernel, warpgroups: bool) -> Result<Self, Diagnostic> {
         let mut insts = Vec::new();
         let mut definitions = HashMap::new();
         walk(&kernel.body, &mut |inst| {
+            definitions.extend(inst.results.iter().map(|&result| (result, inst)));
             if kernel.handles_tiles(inst) {
-                definitions.extend(inst.results.iter().map(|&result| (result, inst)));
                 insts.push(inst);
             }
         });
@@ -101,6 +117,7 @@ impl<'k> Plan<'k> {
             remade: HashMap::new(),
             parents: (0..kernel.values.len() + kernel.locals.len()).collect(),
             layouts: HashMap::new(),
+            by_warpgroups: HashSet::new(),
             products: HashMap::new(),
             stagings: HashMap::new(),
             in_registers: HashSet::new(),
@@ -112,7 +129,9 @@ impl<'k> Plan<'k> {
         for node in 0..plan.parents.len() {
             plan.parents[node] = plan.root(node);
         }
-        plan.assign_layouts(plan.describe_classes(&insts));
+        let Contract { chip, threads, .. } = kernel.contract;
+        let warpgroups = warpgroups && chip.has(Feature::Wgmma) && threads.is_power_of_two();
+        plan.assign_layouts(plan.describe_classes(&insts), warpgroups);
         insts.iter().rev().for_each(|inst| plan.note_needs(inst));
         Ok(plan)
     }
@@ -121,6 +140,10 @@ impl<'k> Plan<'k> {
         let blocked =
             || Layout::blocked(self.shape(tile), self.warp_bits, self.longest_run(tile), ROWS).into();
         self.layouts.get(&self.class(tile)).cloned().unwrap_or_else(blocked)
+    }
+
+    pub fn uses_warpgroups(&self) -> bool {
+        !self.by_warpgroups.is_empty()
     }
 
     /// The instruction to repeat, for a tile that is made from scalars.
@@ -277,7 +300,10 @@ impl<'k> Plan<'k> {
                     update(results[0], &follow(args[0], Relation::Transposed));
                 }
                 Op::Dot { transposed } => match self.mma_element(args[0]) {
-                    Some(_) => update(results[0], &|class| class.mma = true),
+                    Some(_) => update(results[0], &|class| {
+                        class.mma = true;
+                        class.ragged_depth |= !self.shape(args[0])[COLUMNS].is_multiple_of(MMA_EXTENT);
+                    }),
                     None => {
                         let run = if transposed { 1 } else { self.longest_run(results[0]) };
                         update(results[0], &|class| class.fma_run = class.fma_run.or(Some(run)));
@@ -311,14 +337,17 @@ impl<'k> Plan<'k> {
         matches!(view.place.base, Base::Tensor(_)).then_some(longest.min(run))
     }
 
-    fn assign_layouts(&mut self, classes: BTreeMap<usize, Class>) {
+    fn assign_layouts(&mut self, classes: BTreeMap<usize, Class>, warpgroups: bool) {
         let mut order: Vec<_> = classes.iter().collect();
         order.sort_by_key(|(_, it)| {
             Reverse((it.mma, it.fma_run.is_some(), it.shape[0] * it.shape[1], it.access_run))
         });
-        for (&id, &Class { shape, mma, fma_run, access_run, warp_axis, .. }) in order {
+        for (&id, &Class { shape, mma, ragged_depth, fma_run, access_run, warp_axis, .. }) in order {
             let layout = match fma_run {
-                _ if mma => Layout::accumulator(shape, self.warp_bits, warp_axis),
+                _ if mma => Layout::warpgroup_accumulator(shape, self.warp_bits)
+                    .filter(|_| warpgroups && !ragged_depth)
+                    .inspect(|_| self.by_warpgroups.extend([id]))
+                    .unwrap_or_else(|| Layout::accumulator(shape, self.warp_bits, warp_axis)),
                 Some(run) => Layout::outer_product(shape, self.warp_bits, run, warp_axis),
                 None => {
                     Layout::blocked(shape, self.warp_bits, access_run.unwrap_or(4), warp_axis.unwrap_or(ROWS))
@@ -364,17 +393,23 @@ impl<'k> Plan<'k> {
             return;
         };
         let mma = self.mma_element(a);
+        let (element, depth) = (mma.unwrap_or(self.element(a)), self.shape(a)[COLUMNS]);
+        let unit = match mma {
+            None => Unit::Fma,
+            Some(_) if self.by_warpgroups.contains(&self.class(inst.results[0])) => Unit::Wgmma,
+            Some(_) => Unit::Mma,
+        };
         let in_place = mma.is_some()
             && self.is_classed(a)
-            && *self.layout(a) == self.layout(inst.results[0]).fragments(ROWS, self.shape(a)[COLUMNS]);
-        let first = if in_place { Operand::Registers(a) } else { self.stage(a, COLUMNS, mma) };
-        let second = self.stage(b, if *transposed { COLUMNS } else { ROWS }, mma);
+            && *self.layout(a) == self.layout(inst.results[0]).fragments(ROWS, depth);
+        let first = if in_place { Operand::Registers(a) } else { self.stage(a, COLUMNS, unit, element) };
+        let second = self.stage(b, if *transposed { COLUMNS } else { ROWS }, unit, element);
         self.in_registers.extend(in_place.then_some(a).into_iter().chain([sums]));
-        self.products.insert(inst.results[0], Product { mma, operands: [first, second] });
+        self.products.insert(inst.results[0], Product { unit, element, depth, operands: [first, second] });
     }
 
     /// Looks through transposes and a conversion, which staging does at no cost, for the tile to stage.
-    fn stage(&mut self, operand: Value, mut depth_axis: usize, mma: Option<Scalar>) -> Operand {
+    fn stage(&mut self, operand: Value, mut depth_axis: usize, unit: Unit, element: Scalar) -> Operand {
         let mut through = self.element(operand);
         let mut source = operand;
         loop {
@@ -386,12 +421,11 @@ impl<'k> Plan<'k> {
             }
             source = args[0];
         }
-        let element = mma.unwrap_or(through);
         if self.element(source) == element && through == Scalar::F32 {
             // Widening to f32 and rounding back changes nothing.
             through = element;
         }
-        let staging = Staging { through, element, for_mma: mma.is_some() };
+        let staging = Staging { through, element, unit };
         let stagings = self.stagings.entry(source).or_default();
         if !stagings.contains(&staging) {
             stagings.push(staging);

@@ -67,7 +67,7 @@ impl Lowering<'_> {
         self.b.binary(how, left, right)
     }
 
-    fn shuffle_xor(&mut self, value: Value, distance: i32) -> Value {
+    pub(super) fn shuffle_xor(&mut self, value: Value, distance: i32) -> Value {
         let (element, distance) = (self.b.ty(value).element, self.int(distance));
         let word = if element.bytes() == 4 { element } else { Scalar::U32 };
         let mut words = self.b.reinterpret(&[value], word);

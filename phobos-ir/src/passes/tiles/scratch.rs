@@ -3,13 +3,16 @@
 use std::rc::Rc;
 
 use super::emit::runs;
-use super::plan::Staging;
+use super::plan::{Staging, Unit};
 use super::{Lowering, Tile};
 use crate::ir::{Access, Address, Base, Binary, Op, Place, Scalar, Shape, Unary, Usage, Value};
 use crate::layout::{self, BANK_BYTES, COLUMNS, Index, Layout, Linear, ROWS, VECTOR_BYTES};
 
 /// The rows of one `mma.sync`, and its depth.
 pub(super) const MMA_EXTENT: u32 = 16;
+
+/// The hardware swizzles by address, in a pattern that repeats after this many bytes.
+const SWIZZLE_BYTES: u32 = 8 * BANK_BYTES;
 
 /// A swizzled matrix in shared memory.
 #[derive(Clone)]
@@ -22,12 +25,22 @@ pub(super) struct Scratch {
     /// From an element to its byte offset.
     pub map: Rc<Linear>,
     /// The matrix's offset in its buffer, which may hold several.
-    start: Value,
+    pub start: Value,
 }
 
 impl Scratch {
-    fn bytes(&self) -> u32 {
+    pub fn bytes(&self) -> u32 {
         self.padded[ROWS] * self.padded[COLUMNS] * self.element.bytes()
+    }
+
+    /// The width of the panels of an operand of `wgmma`.
+    pub fn panel_columns(&self) -> u32 {
+        layout::panel_columns(self.padded, self.element.bytes())
+    }
+
+    /// Where an element is, in the matrix that starts the buffer.
+    pub fn place(&self, index: Index) -> Place {
+        Place { base: self.base, displacement: self.map.apply(index) as i64 }
     }
 
     fn width(&self, layout: &Layout) -> u32 {
@@ -45,23 +58,21 @@ pub(super) struct Spread {
 }
 
 impl Lowering<'_> {
-    /// A new buffer with room for `slots` matrices, whose extents are at least `least`.
-    fn scratch(&mut self, name: &str, element: Scalar, shape: Shape, least: u32, slots: u32) -> Scratch {
+    /// A new buffer with room for `slots` matrices, arranged for `unit` to read.
+    fn scratch(&mut self, name: &str, element: Scalar, shape: Shape, unit: Unit, slots: u32) -> Scratch {
+        let least = if unit == Unit::Fma { 1 } else { MMA_EXTENT };
         let padded = shape.map(|extent| extent.next_power_of_two().max(least));
         let bytes = padded[ROWS] * padded[COLUMNS] * element.bytes();
-        let base = Base::Shared(self.b.shared(name, bytes * slots, bytes.clamp(VECTOR_BYTES, BANK_BYTES)));
-        Scratch {
-            base,
-            element,
-            shape,
-            padded,
-            map: layout::swizzled(padded, element.bytes()).into(),
-            start: self.int(0),
-        }
+        let (map, alignment) = match unit {
+            Unit::Wgmma => (layout::panelled(padded, element.bytes()), SWIZZLE_BYTES),
+            _ => (layout::swizzled(padded, element.bytes()), BANK_BYTES),
+        };
+        let base = Base::Shared(self.b.shared(name, bytes * slots, bytes.clamp(VECTOR_BYTES, alignment)));
+        Scratch { base, element, shape, padded, map: map.into(), start: self.int(0) }
     }
 
     pub(super) fn operand_scratch(&mut self, shape: Shape, staging: Staging, slots: u32) -> Scratch {
-        self.scratch("operand", staging.element, shape, if staging.for_mma { MMA_EXTENT } else { 1 }, slots)
+        self.scratch("operand", staging.element, shape, staging.unit, slots)
     }
 
     /// One of the matrices in `ring`'s buffer.
@@ -74,7 +85,7 @@ impl Lowering<'_> {
         if tile.layout == *layout {
             return tile;
         }
-        let scratch = self.scratch("exchange", self.b.ty(tile.values[0]).element, layout.shape, 1, 1);
+        let scratch = self.scratch("exchange", self.b.ty(tile.values[0]).element, layout.shape, Unit::Fma, 1);
         self.touch([(scratch.base, Usage::Fill)]);
         self.write(&scratch, &tile);
         self.touch([(scratch.base, Usage::Read)]);
@@ -88,6 +99,9 @@ impl Lowering<'_> {
         self.touch([(scratch.base, Usage::Fill)]);
         self.clear_padding(&scratch);
         self.write_operand(&scratch, tile, staging);
+        if staging.unit == Unit::Wgmma {
+            self.b.effect(Op::FenceAsync, &[]);
+        }
         scratch
     }
 

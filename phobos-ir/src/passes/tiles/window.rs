@@ -9,8 +9,8 @@ use super::emit::runs;
 use super::scratch::Scratch;
 use super::{Lowering, Tile};
 use crate::ir::{
-    Access, Address, Base, Binary, Compare, Footprint, Local, Op, Pattern, Place, Scalar, TileView, Usage,
-    Value,
+    Access, Address, Base, Binary, Compare, Context, Footprint, Local, Op, Pattern, Place, Scalar, TileView,
+    Usage, Value,
 };
 use crate::layout::{COLUMNS, Index, Layout, ROWS, VECTOR_BYTES, coordinate};
 
@@ -102,6 +102,36 @@ impl Lowering<'_> {
             move |this: &mut Self| this.load_runs(cursor, layout, width)
         };
         Tile { values: self.choose(aligned, route(wide), route(narrow)), layout }
+    }
+
+    /// Has neighbouring lanes trade parts of their fragments, until each can store 16 bytes at once.
+    pub(super) fn lengthen_runs(&mut self, mut tile: Tile) -> Tile {
+        let element = self.b.ty(tile.values[0]).element;
+        while let run = tile.layout.run()
+            && (4..VECTOR_BYTES).contains(&(run * element.bytes()))
+            && let Some((lane_bit, layout)) = tile.layout.with_longer_runs()
+        {
+            let (thread, zero) = (self.b.context(Context::Thread), self.int(0));
+            let bit = self.b.binary_int(Binary::And, thread, 1 << lane_bit);
+            let is_odd = self.b.compare(Compare::Ne, bit, zero);
+            let mut values = Vec::new();
+            for (_, index) in runs(&layout, 2 * run) {
+                let [near, far] = [index, index | layout.threads.images()[lane_bit]].map(|at| {
+                    let part = &tile.values[tile.layout.register_of(at)..][..run as usize];
+                    self.b.reinterpret(part, Scalar::U32)
+                });
+                let (mut low, mut high) = (Vec::new(), Vec::new());
+                for (near, far) in near.into_iter().zip(far) {
+                    let given = self.b.select(is_odd, near, far);
+                    let taken = self.shuffle_xor(given, 1 << lane_bit);
+                    low.push(self.b.select(is_odd, taken, near));
+                    high.push(self.b.select(is_odd, far, taken));
+                }
+                values.extend(self.b.reinterpret(&[low, high].concat(), element));
+            }
+            tile = Tile { layout: layout.into(), values };
+        }
+        tile
     }
 
     pub(super) fn store(&mut self, window: Window, tile: &Tile) {

@@ -25,12 +25,19 @@ fn barriers(body: &str) -> String {
 
 #[test]
 fn a_pipelined_loop_has_one_barrier() {
-    for chip in [Chip::SM_75, Chip::SM_90] {
+    for chip in [Chip::SM_75, Chip::SM_80] {
         for kernel in [GEMM, GEMM_F16] {
             assert_eq!(outline(&lower(kernel, chip).body), "[|]");
         }
         assert_eq!(outline(&lower(ATTENTION, chip).body), "[|]");
     }
+}
+
+#[test]
+fn a_ring_has_barriers_only_before_its_loop() {
+    assert_eq!(outline(&lower(GEMM_F16, Chip::SM_90).body), "|");
+    // The second is for the queries.
+    assert_eq!(outline(&lower(ATTENTION, Chip::SM_90).body), "||");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use phobos_ir::ir::{Base, Kernel, Op, walk};
 use phobos_ir::{Chip, Request};
 
 use super::{count, error, lower, source};
-use crate::tiles::examples::{ATTENTION, GEMM, GEMM_F16};
+use crate::tiles::examples::{ATTENTION, GEMM, GEMM_F16, GEMM_TF};
 
 /// The sizes of the kernel's loads from tensors, in bytes, without repeats.
 fn load_sizes(kernel: &Kernel) -> Vec<u32> {
@@ -38,10 +38,35 @@ fn operands_are_copied_asynchronously_unless_they_are_converted() {
 }
 
 #[test]
+fn wgmma_and_tma_are_used_where_shapes_and_alignment_allow() {
+    let uses = |request: Request| {
+        let kernel = request.lower(Chip::SM_90).unwrap();
+        let wgmmas = count(&kernel, |op| matches!(op, Op::Wgmma { .. }));
+        (wgmmas, kernel.contract.tensor_maps.len())
+    };
+    let gemm = |source: &str| Request::text("k.ph", source);
+    assert_eq!(uses(gemm(GEMM_F16)), (4, 2));
+    assert_eq!(uses(gemm(ATTENTION).set("D", 128)), (16, 2));
+    assert_eq!(uses(gemm(GEMM_TF).set("BK", 64)), (4, 0));
+    assert_eq!(uses(gemm(&GEMM_F16.replace("K = 8", "K = 4"))), (4, 0));
+    assert_eq!(uses(gemm(&GEMM_F16.replace("= total", "= total; B[0, 0] = 0.0"))), (4, 0));
+    assert_eq!(uses(gemm(GEMM_F16).set("BM", 96)), (0, 0));
+    assert_eq!(uses(gemm(GEMM_F16).set("BK", 24)), (0, 0));
+    assert_eq!(uses(gemm(&GEMM_F16.replace("@launch(256)", "@launch(384)"))), (0, 0));
+}
+
+#[test]
+fn a_sum_runs_on_into_the_next_round() {
+    let waits =
+        |source| count(&lower(source, Chip::SM_90), |op| matches!(op, Op::WgmmaWait { pending: 1, .. }));
+    assert_eq!((waits(GEMM_F16), waits(ATTENTION)), (1, 0));
+}
+
+#[test]
 fn a_loop_has_as_many_buffers_as_fit() {
     let buffers = |attributes: &str, depth: u32, chip| {
         let request = Request::text("k.ph", &GEMM_F16.replace("@dynshared", attributes)).set("BK", depth);
-        request.lower(chip).unwrap().contract.shared_bytes / (2 * 128 * depth * 2)
+        request.set("BN", 128).lower(chip).unwrap().contract.shared_bytes / (2 * 128 * depth * 2)
     };
     assert_eq!(buffers("", 32, Chip::SM_80), 3);
     assert_eq!(buffers("", 32, Chip::SM_75), 2);
@@ -55,14 +80,14 @@ fn a_loop_has_as_many_buffers_as_fit() {
 fn attention_keeps_its_scores_in_registers() {
     let kernel = lower(ATTENTION, Chip::SM_80);
     // The queries once, and three buffers each of keys and values.
-    assert_eq!(kernel.contract.shared_bytes, 7 * 64 * 64 * 2);
+    assert_eq!(kernel.contract.shared_bytes, 8 * 64 * 64 * 2);
     assert_eq!(count(&kernel, |op| matches!(op, Op::Mma(_))), 2 * 8 * 4);
 }
 
 #[test]
 fn a_repeat_count_is_not_rounded_up() {
-    let kernel = Request::text("k.ph", GEMM_F16).set("BM", 96).lower(Chip::SM_80).unwrap();
-    assert_eq!(count(&kernel, |op| matches!(op, Op::Mma(_))), 96 * 128 * 32 / (16 * 8 * 16) / 8);
+    let kernel = Request::text("k.ph", GEMM_F16).set("BM", 96).set("BK", 32).lower(Chip::SM_80).unwrap();
+    assert_eq!(count(&kernel, |op| matches!(op, Op::Mma(_))), 96 * 256 * 32 / (16 * 8 * 16) / 8);
 }
 
 #[test]

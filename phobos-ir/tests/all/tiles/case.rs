@@ -72,12 +72,14 @@ impl Tensor {
     }
 }
 
+#[derive(Clone)]
 enum Parameter {
     Scalar(Argument),
     /// Before the launch, and after it.
     Tensor(Tensor, Tensor),
 }
 
+#[derive(Clone)]
 pub struct Case {
     pub name: String,
     pub request: Request,

@@ -1,14 +1,17 @@
 //! The kernels of `examples/kernels`, at ragged and aligned sizes.
 
-use phobos_ir::Scalar::{F16, F32};
+use phobos_ir::Scalar::{self, F16, F32};
 
 use super::case::{Case, Tensor};
 
 pub const SAXPY: &str = include_str!("../../../../examples/kernels/saxpy.ph");
 pub const GEMM: &str = include_str!("../../../../examples/kernels/gemm.ph");
 pub const GEMM_F16: &str = include_str!("../../../../examples/kernels/gemm_f16.ph");
+const GEMM_F16_F32: &str = include_str!("../../../../examples/kernels/gemm_f16_f32.ph");
+pub const GEMM_TF: &str = include_str!("../../../../examples/kernels/gemm_tf.ph");
 pub const SOFTMAX: &str = include_str!("../../../../examples/kernels/softmax.ph");
-pub const ATTENTION: &str = include_str!("../../../../examples/kernels/attention.ph");
+pub const ATTENTION: &str = include_str!("../../../../examples/kernels/attention_f16.ph");
+const ATTENTION_CAUSAL: &str = include_str!("../../../../examples/kernels/attention_causal.ph");
 pub const ROWS: &str = include_str!("../../../../examples/kernels/rows.ph");
 
 pub fn inner(a: &[f64], b: impl Fn(usize) -> f64) -> f64 {
@@ -48,21 +51,32 @@ pub fn gemm() -> Vec<Case> {
     sizes.map(case).into()
 }
 
-pub fn gemm_f16() -> Vec<Case> {
-    let case = |([m, n, k], [bm, bn, bk]): ([usize; 3], [usize; 3])| {
-        let (a, b) = (Tensor::random(F16, &[m, k], 1), Tensor::random(F16, &[k, n], 2));
-        let c = Tensor::matrix(F16, m, n, |i, j| inner(a.row(i), |k| b.at(k, j)));
-        Case::new("gemm_f16", GEMM_F16)
-            .set("BM", bm)
-            .set("BN", bn)
-            .set("BK", bk)
-            .input(&a)
-            .input(&b)
-            .output(c)
+/// Sizes, each with its tile if that is not the default.
+type Products<'a> = &'a [([usize; 3], Option<[usize; 3]>)];
+
+fn products(name: &str, source: &str, [from, to]: [Scalar; 2], sizes: Products) -> Vec<Case> {
+    let case = |&([m, n, k], tile): &([usize; 3], Option<[usize; 3]>)| {
+        let (a, b) = (Tensor::random(from, &[m, k], 1), Tensor::random(from, &[k, n], 2));
+        let c = Tensor::matrix(to, m, n, |i, j| inner(a.row(i), |k| b.at(k, j)));
+        let settings = ["BM", "BN", "BK"].into_iter().zip(tile.into_iter().flatten());
+        let case = settings.fold(Case::new(name, source), |case, (name, value)| case.set(name, value));
+        case.input(&a).input(&b).output(c)
     };
+    sizes.iter().map(case).collect()
+}
+
+pub fn gemm_f16() -> Vec<Case> {
     let sizes =
-        [([128, 128, 160], [128, 128, 32]), ([67, 136, 8], [64, 64, 32]), ([131, 72, 200], [256, 64, 64])];
-    sizes.map(case).into()
+        [([128, 256, 320], None), ([67, 136, 8], Some([64, 64, 32])), ([131, 72, 200], Some([256, 64, 64]))];
+    products("gemm_f16", GEMM_F16, [F16, F16], &sizes)
+}
+
+pub fn gemm_f16_f32() -> Vec<Case> {
+    products("gemm_f16_f32", GEMM_F16_F32, [F16, F32], &[([128, 256, 64], None), ([131, 72, 72], None)])
+}
+
+pub fn gemm_tf() -> Vec<Case> {
+    products("gemm_tf", GEMM_TF, [F32, F32], &[([128, 256, 192], None), ([131, 68, 76], None)])
 }
 
 pub fn softmax() -> Vec<Case> {
@@ -84,7 +98,18 @@ pub fn softmax() -> Vec<Case> {
 }
 
 pub fn attention() -> Vec<Case> {
-    let case = |([heads, length, d], [bm, bn], causal): ([usize; 3], [usize; 2], bool)| {
+    let sizes = [([1, 256, 128], None), ([2, 77, 64], Some([64, 32])), ([1, 70, 80], Some([64, 32]))];
+    attend(Case::new("attention", ATTENTION), false, &sizes)
+}
+
+pub fn causal_attention() -> Vec<Case> {
+    let mut base = Case::new("attention_causal", ATTENTION_CAUSAL);
+    base.request = base.request.with_file("attention_f16.ph", ATTENTION);
+    attend(base, true, &[([1, 150, 128], None), ([2, 192, 64], Some([64, 32]))])
+}
+
+fn attend(base: Case, causal: bool, sizes: &[([usize; 3], Option<[usize; 2]>)]) -> Vec<Case> {
+    let case = |&([heads, length, d], tile): &([usize; 3], Option<[usize; 2]>)| {
         let shape = [heads, length, d];
         let [mut q, k, v] = [1, 2, 3].map(|seed| Tensor::random(F16, &shape, seed));
         q.values.iter_mut().for_each(|value| *value *= 4.0);
@@ -97,18 +122,12 @@ pub fn attention() -> Vec<Case> {
             (0..d).map(move |i| inner(&weights, |key| v.at(first + key, i)))
         };
         let o = Tensor { values: (0..heads * length).flat_map(attend).collect(), ..q.clone() };
-        let case =
-            Case::new("attention", ATTENTION).set("D", d).set("CAUSAL", causal).set("BM", bm).set("BN", bn);
+        let settings = ["BM", "BN"].into_iter().zip(tile.into_iter().flatten());
+        let case = settings.fold(base.clone().set("D", d), |case, (name, value)| case.set(name, value));
         // The weights and the result are each rounded to f16, and the values are at most 1.
         case.input(&q).input(&k).input(&v).output(o).within(1e-3)
     };
-    let sizes = [
-        ([1, 128, 64], [64, 64], false),
-        ([2, 77, 64], [64, 32], true),
-        ([1, 150, 128], [128, 64], true),
-        ([1, 70, 80], [64, 32], false),
-    ];
-    sizes.map(case).into()
+    sizes.iter().map(case).collect()
 }
 
 pub fn rows() -> Vec<Case> {

@@ -6,6 +6,7 @@ mod ops;
 mod plain_cores;
 mod prefill;
 mod random;
+mod warpgroups;
 
 use phobos_ir::Chip;
 use phobos_ir::device::Code;
@@ -29,9 +30,10 @@ macro_rules! tests {
     )*};
 }
 
-tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => saxpy, gemm, gemm_f16, softmax, attention, rows);
-tests!(ops on [Chip::SM_75, Chip::SM_80] => products, chains);
+tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => saxpy, gemm, gemm_f16, gemm_f16_f32, gemm_tf, softmax, attention, causal_attention, rows);
+tests!(ops on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => products, chains);
 tests!(ops on [Chip::SM_90] => windows, reductions, rearrangements, orderings);
 tests!(plain_cores on [Chip::SM_75, Chip::SM_90] => gemm_f32, gemm_split_k, attention_f32);
 tests!(prefill on [Chip::SM_90] => prefill);
+tests!(warpgroups on [Chip::SM_90] => operand_routes, nested_loops);
 tests!(random on [Chip::SM_75, Chip::SM_80] => programs);
