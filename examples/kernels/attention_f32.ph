@@ -3,8 +3,8 @@
 // The width of a head.
 param D = 64
 
-@autotune(BM in [32, 64], BN in [64, 32, 128], THREADS in [128, 256])
-@launch(THREADS)
+@autotune(BM in [32, 64], BN in [if chip.wgmma { 128 } else { 64 }, 32, 64])
+@launch(128, 2)
 @grid(ceil_div(S, BM), H)
 @dynshared
 kernel attention(Q: tensor<f32>[H, S, D], K: tensor<f32>[H, S, D], V: tensor<f32>[H, S, D], O: tensor<f32>[H, S, D]) {

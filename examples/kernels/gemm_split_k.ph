@@ -1,7 +1,7 @@
 // C += A B in f32, for a C with too few tiles to fill the card: SPLITS blocks share each tile's depth.
 // They add their parts in no fixed order, so the last bits of C vary from run to run.
-@autotune(BM in [128, 64], BN in [128, 64], BK in [16, 32], THREADS in [128, 256], SPLITS in [16, 8, 32])
-@launch(THREADS)
+@autotune(BM in [128, 64], BN in [128, 64], BK in [if chip.async_copy { 32 } else { 16 }, 8, 16], SPLITS in [16, 8, 32])
+@launch(128, 2)
 @grid(ceil_div(M, BM), ceil_div(N, BN), SPLITS)
 @dynshared
 kernel product(A: tensor<f32>[M, K], B: tensor<f32>[K, N], C: tensor<f32>[M, N]) {

@@ -1,6 +1,7 @@
 //! Addresses, and the loads and stores that LLVM may reorder and merge.
 
 use phobos_ir::ir::{Access, Base, Inst, Op, Place};
+use phobos_ir::{Dim, Parameter, ParameterKind};
 
 use super::Emitter;
 use super::writer::{Register, bits_of};
@@ -55,6 +56,13 @@ impl Emitter<'_> {
             Base::Tensor(index) => (self.parameters[index], 0),
             Base::Shared(buffer) => (self.shared, self.kernel.shared[buffer].offset),
         };
+        let offset = if self.is_near(place) {
+            // LLVM then does the arithmetic that leads to the offset in 32 bits.
+            let low = self.out.cast("trunc", offset, "i32");
+            self.out.cast("sext", low, offset.ty)
+        } else {
+            offset
+        };
         let pointer = self.out.advance(base, offset);
         let displacement = place.displacement.wrapping_add(start.into());
         match i32::try_from(displacement) {
@@ -64,6 +72,21 @@ impl Emitter<'_> {
                 (self.out.advance(pointer, far), 0)
             }
         }
+    }
+
+    /// Whether a tensor's constant extents show that any offset from this place fits an `i32`.
+    fn is_near(&self, place: Place) -> bool {
+        let Base::Tensor(index) = place.base else { return false };
+        let Some(Parameter { element, kind: ParameterKind::Tensor { dims, .. }, .. }) =
+            self.kernel.contract.parameters.get(index)
+        else {
+            return false;
+        };
+        let bytes = dims.iter().try_fold(element.bytes() as i32, |bytes, dim| match *dim {
+            Dim::Fixed(size) => bytes.checked_mul(size as i32),
+            _ => None,
+        });
+        bytes.is_some_and(|bytes| (0..bytes.into()).contains(&place.displacement))
     }
 
     fn pointer(&mut self, place: Place, offset: Register) -> Register {

@@ -84,6 +84,17 @@ fn addresses_are_a_register_and_a_constant() {
 }
 
 #[test]
+fn an_index_has_64_bits_only_where_its_tensor_may_need_them() {
+    let wide_products = |first: &str| {
+        let source =
+            format!("kernel k(x: tensor<f32>[{first}, 1000, 52], i: i32, j: i32) {{ x[i, j, 1] = 1.0 }}");
+        ptx(&Request::text("k.ph", &source), Chip::SM_80).matches(".wide.").count()
+    };
+    // 10,324 is the most that keeps the tensor below 2 GiB.
+    assert_eq!(["10324", "10325", "N"].map(wide_products), [0, 2, 2]);
+}
+
+#[test]
 fn dividing_an_index_by_a_power_of_two_needs_no_sign_correction() {
     let source = "kernel k(x: tensor<i32>[N]) {
         x[ctx.thread] = ctx.thread / 4 + ctx.lane % 8 + ctx.warp / 2 + ctx.block.x / 16 + N / 32

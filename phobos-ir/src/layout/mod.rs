@@ -110,9 +110,13 @@ impl Layout {
     }
 
     /// For the sums of a product by FMA. A warp is 4 by 8 threads, and without a `warp_axis` a thread's
-    /// share is as square as can be, which makes for the fewest reads of the operands.
-    pub fn outer_product(shape: Shape, warp_bits: usize, run: u32, warp_axis: Option<usize>) -> Layout {
-        let mut dealer = Dealer::with_run(shape, warp_bits, run);
+    /// share is as square as can be, which makes for the fewest reads of the operands. It has `runs` of
+    /// neighbours down and across, as far as that leaves rows for the warps that want them.
+    pub fn outer_product(shape: Shape, warp_bits: usize, runs: Shape, warp_axis: Option<usize>) -> Layout {
+        let mut dealer = Dealer::with_run(shape, warp_bits, runs[COLUMNS]);
+        let spare_rows = shape[ROWS] >> (2 + if warp_axis == Some(ROWS) { warp_bits } else { 0 });
+        let down = 1 << runs[ROWS].min(spare_rows).max(1).ilog2();
+        (dealer.next[ROWS], dealer.kept[ROWS]) = (down, down);
         [COLUMNS, COLUMNS, COLUMNS, ROWS, ROWS].into_iter().for_each(|axis| dealer.deal(axis));
         dealer.finish(warp_bits, warp_axis)
     }
@@ -225,6 +229,18 @@ pub(crate) fn panelled(shape: Shape, element_bytes: u32) -> Linear {
 
 pub(crate) fn panel_columns(shape: Shape, element_bytes: u32) -> u32 {
     shape[COLUMNS].min(BANK_BYTES / element_bytes)
+}
+
+/// The arrangement of an operand that a product by FMA reads a row at a time, which needs no swizzle. One that
+/// is `turned` on its way in is written by lanes that lie four rows apart, and those get banks of their own.
+pub(crate) fn by_rows(shape: Shape, element_bytes: u32, turned: bool) -> Linear {
+    let row_bytes = u64::from(shape[COLUMNS] * element_bytes);
+    let mut images = swizzled([1, shape[COLUMNS]], element_bytes).images().to_vec();
+    for bit in 0..bits_for(shape[ROWS]) {
+        let piece = if turned && (2..5).contains(&bit) { u64::from(BANK_BYTES) >> (bit - 1) } else { 0 };
+        images[along(ROWS, 1 << bit).ilog2() as usize] = (row_bytes << bit) | (piece % row_bytes);
+    }
+    images.into_iter().collect()
 }
 
 /// From a thread to the first of the eight elements whose address it gives to `ldmatrix`, so that the

@@ -22,7 +22,7 @@ fn layouts() -> impl Strategy<Value = Layout> {
     (0..3, 1..70u32, 1..140u32, 0..4usize, 0..4u32, 0..2usize).prop_map(
         |(kind, rows, columns, warps, run, axis)| match kind {
             0 => Layout::blocked([rows, columns], warps, 1 << run, axis),
-            1 => Layout::outer_product([rows, columns], warps, 1 << run, None),
+            1 => Layout::outer_product([rows, columns], warps, [1, 1 << run], None),
             _ => Layout::accumulator([rows, columns], warps, (axis == ROWS).then_some(ROWS)),
         },
     )

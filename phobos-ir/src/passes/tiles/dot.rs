@@ -17,7 +17,7 @@ use crate::layout::{along, contains, coordinate, index, transpose};
 pub(super) const MATRIX: u32 = 8;
 
 /// A product by FMA becomes a loop past this many of them in a thread, to spare the instruction cache.
-const MOST_UNROLLED: u32 = 1024;
+const MOST_UNROLLED: u32 = 2048;
 
 /// An operand of a product by FMA.
 #[derive(Clone)]
@@ -178,6 +178,11 @@ impl Lowering<'_> {
     fn outer_products(&mut self, panels: &[Panel; 2], mut sums: Tile, depth: u32) -> Tile {
         let element = self.b.ty(sums.values[0]).element;
         let step = panels[0].layout.shape[panels[0].depth_axis];
+        // Down one column and up the next, so that each FMA has a factor of the one before, which the chip keeps.
+        let mut order: Vec<_> = sums.layout.registers().enumerate().collect();
+        order.sort_by_key(|&(_, at)| transpose(at));
+        let columns = order.chunk_by_mut(|a, b| coordinate(a.1, COLUMNS) == coordinate(b.1, COLUMNS));
+        columns.skip(1).step_by(2).for_each(<[_]>::reverse);
         for start in (0..depth).step_by(step as usize) {
             let operands = panels.each_ref().map(|Panel { spread, layout, depth_axis }| {
                 let tile = self.read(spread, layout.clone(), along(*depth_axis, start));
@@ -185,7 +190,8 @@ impl Lowering<'_> {
                 tile.map(|value| self.b.convert(value, element))
             });
             for k in 0..step.min(depth - start) {
-                for (sum, at) in sums.values.iter_mut().zip(sums.layout.registers()) {
+                for &(register, at) in &order {
+                    let sum = &mut sums.values[register];
                     let [a, b] =
                         [ROWS, COLUMNS].map(|axis| operands[axis].at(index(coordinate(at, axis), k)));
                     *sum = if element.is_float() {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::plan::sliced;
 use super::window::Window;
 use super::{Lowering, Tile};
-use crate::ir::{Binary, Block, Inst, Local, Op, Usage, Value};
+use crate::ir::{Binary, Block, Inst, Local, Op, Scalar, Usage, Value};
 use crate::layout::{COLUMNS, Layout, ROWS, coordinate};
 
 impl<'k> Lowering<'k> {
@@ -162,6 +162,12 @@ impl<'k> Lowering<'k> {
 
     fn store_value(&mut self, window: Window, value: Value, usage: Usage) {
         let mut tile = self.tile(value);
+        if self.plan.holds_broad_sums(value) {
+            // A wide store would pin each sum to the bank of registers that one of its factors is in, which costs
+            // the loop a tenth of its speed. Adding zero frees them, and changes nothing but a zero's sign.
+            let zero = self.b.float(Scalar::F32, 0.0);
+            tile = tile.map(|sum| self.b.binary(Binary::Add, sum, zero));
+        }
         // A row of a 16-bit fragment is half a sector of global memory.
         if self.plan.element(value).bytes() == 2 && usage == Usage::Write {
             tile = self.lengthen_runs(tile);

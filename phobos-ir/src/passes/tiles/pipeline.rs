@@ -140,7 +140,7 @@ impl<'k> Lowering<'k> {
             let early =
                 slice.iter().all(|it| effects.allows_early(&it.op) && !self.b.kernel.handles_tiles(it));
             let unchanged = [staging.through, staging.element] == [self.plan.element(load.results[0]); 2];
-            let asynchronous = unchanged && self.b.chip().has(Feature::AsyncCopy);
+            let asynchronous = unchanged && !staging.turned && self.b.chip().has(Feature::AsyncCopy);
             (early && !effects.irregular && effects.leaves_alone(view.place.base)).then_some(Stream {
                 load,
                 view,

@@ -34,6 +34,10 @@ pub(super) struct Staging {
     pub through: Scalar,
     pub element: Scalar,
     pub unit: Unit,
+    /// For a [broad](Plan::is_broad) product, which wants a row for each step of its depth.
+    pub by_rows: bool,
+    /// Whether it is transposed on the way for that, and so passes through registers.
+    pub turned: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -43,7 +47,7 @@ pub(super) enum Operand {
     Staged {
         source: Value,
         staging: Staging,
-        /// The axis of `source` that the product sums over.
+        /// The axis of the staged matrix that the product sums over.
         depth_axis: usize,
     },
 }
@@ -83,8 +87,8 @@ struct Class {
     mma: bool,
     /// One of its products has a depth that `wgmma` cannot sum over.
     ragged_depth: bool,
-    /// Set for the sums of a product by FMA, to the run of columns that suits its second operand.
-    fma_run: Option<u32>,
+    /// Set for the sums of a product by FMA, to the runs down and across that suit its operands.
+    fma_run: Option<Shape>,
     /// The longest run that one of its loads or stores could use.
     access_run: Option<u32>,
     /// The axis along which warps should lie, so that they need not exchange anything.
@@ -305,7 +309,11 @@ impl<'k> Plan<'k> {
                         class.ragged_depth |= !self.shape(args[0])[COLUMNS].is_multiple_of(MMA_EXTENT);
                     }),
                     None => {
-                        let run = if transposed { 1 } else { self.longest_run(results[0]) };
+                        let longest = self.longest_run(results[0]);
+                        let run = match self.is_broad(results[0]) {
+                            true => [longest; 2],
+                            false => [1, if transposed { 1 } else { longest }],
+                        };
                         update(results[0], &|class| class.fma_run = class.fma_run.or(Some(run)));
                     }
                 },
@@ -375,6 +383,26 @@ impl<'k> Plan<'k> {
         }
     }
 
+    /// Whether each thread has 4 x 4 or more of a product's sums, even if four warps lie along the rows. By FMA, a
+    /// load then brings four factors of one step. Loaded along the depth, they would all be in one register bank.
+    fn is_broad(&self, sums: Value) -> bool {
+        let [rows, columns] = self.shape(sums);
+        self.element(sums) == Scalar::F32
+            && rows >= 64
+            && rows.is_multiple_of(16)
+            && columns.is_multiple_of(32)
+            && rows * columns >= (16 * LANES) << self.warp_bits
+    }
+
+    /// Whether a tile may be the very registers that a broad product by FMA sums into.
+    pub fn holds_broad_sums(&self, tile: Value) -> bool {
+        let sums_into = |(&sums, product): (&Value, &Product)| {
+            product.unit == Unit::Fma && self.class(sums) == self.class(tile) && self.is_broad(sums)
+        };
+        matches!(self.definitions[&tile].op, Op::Get(_) | Op::Dot { .. })
+            && self.products.iter().any(sums_into)
+    }
+
     fn mma_element(&self, operand: Value) -> Option<Scalar> {
         match self.element(operand) {
             _ if !self.kernel.attributes.tensor_cores => None,
@@ -402,14 +430,23 @@ impl<'k> Plan<'k> {
         let in_place = mma.is_some()
             && self.is_classed(a)
             && *self.layout(a) == self.layout(inst.results[0]).fragments(ROWS, depth);
-        let first = if in_place { Operand::Registers(a) } else { self.stage(a, COLUMNS, unit, element) };
-        let second = self.stage(b, if *transposed { COLUMNS } else { ROWS }, unit, element);
+        let by_rows = unit == Unit::Fma && element == Scalar::F32 && self.is_broad(inst.results[0]);
+        let first =
+            if in_place { Operand::Registers(a) } else { self.stage(a, COLUMNS, unit, element, by_rows) };
+        let second = self.stage(b, if *transposed { COLUMNS } else { ROWS }, unit, element, by_rows);
         self.in_registers.extend(in_place.then_some(a).into_iter().chain([sums]));
         self.products.insert(inst.results[0], Product { unit, element, depth, operands: [first, second] });
     }
 
     /// Looks through transposes and a conversion, which staging does at no cost, for the tile to stage.
-    fn stage(&mut self, operand: Value, mut depth_axis: usize, unit: Unit, element: Scalar) -> Operand {
+    fn stage(
+        &mut self,
+        operand: Value,
+        mut depth_axis: usize,
+        unit: Unit,
+        element: Scalar,
+        by_rows: bool,
+    ) -> Operand {
         let mut through = self.element(operand);
         let mut source = operand;
         loop {
@@ -425,12 +462,12 @@ impl<'k> Plan<'k> {
             // Widening to f32 and rounding back changes nothing.
             through = element;
         }
-        let staging = Staging { through, element, unit };
+        let staging = Staging { through, element, unit, by_rows, turned: by_rows && depth_axis == COLUMNS };
         let stagings = self.stagings.entry(source).or_default();
         if !stagings.contains(&staging) {
             stagings.push(staging);
         }
-        Operand::Staged { source, staging, depth_axis }
+        Operand::Staged { source, staging, depth_axis: if by_rows { ROWS } else { depth_axis } }
     }
 }
 

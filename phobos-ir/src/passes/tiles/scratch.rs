@@ -72,7 +72,12 @@ impl Lowering<'_> {
     }
 
     pub(super) fn operand_scratch(&mut self, shape: Shape, staging: Staging, slots: u32) -> Scratch {
-        self.scratch("operand", staging.element, shape, staging.unit, slots)
+        let shape = if staging.turned { [shape[COLUMNS], shape[ROWS]] } else { shape };
+        let mut scratch = self.scratch("operand", staging.element, shape, staging.unit, slots);
+        if staging.by_rows {
+            scratch.map = layout::by_rows(scratch.padded, staging.element.bytes(), staging.turned).into();
+        }
+        scratch
     }
 
     /// One of the matrices in `ring`'s buffer.
@@ -110,7 +115,7 @@ impl Lowering<'_> {
             let value = self.b.convert(value, staging.through);
             self.b.convert(value, staging.element)
         });
-        self.write(to, &converted);
+        self.write(to, &if staging.turned { converted.transposed() } else { converted });
     }
 
     /// Zeroes what lies past the tile's edge, so that a product can read it without masks.

@@ -167,6 +167,8 @@ pub fn products() -> Vec<Case> {
         [16, 8, 128, 256],
         [96, 24, 8, 192],
     ];
+    // So broad that a product by FMA stages its operands by rows, in each of the four forms.
+    let broad = [[80, 96, 6, 128], [64, 32, 16, 96], [64, 64, 8, 32], [96, 160, 12, 256]];
     let kinds = [
         (F16, F32, "@tensorcore"),
         (F32, F32, ""),
@@ -177,6 +179,7 @@ pub fn products() -> Vec<Case> {
     ];
     let mut cases = Vec::new();
     for (turn, (element, sum, attributes)) in kinds.into_iter().enumerate() {
+        let shapes = shapes.into_iter().chain(broad.into_iter().filter(|_| attributes.is_empty()));
         for (form, [m, n, bk, threads]) in (turn..).zip(shapes) {
             let k = if form % 3 == 0 { 3 * bk + 1 } else { 5 * bk };
             let (a, b, c) = (
