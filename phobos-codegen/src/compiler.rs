@@ -57,6 +57,8 @@ pub enum Emit {
     Ptx,
     /// The launch contract, as JSON.
     Contract,
+    /// What the passes did: shared memory, barriers and pipelining. It is for people, and its wording may change.
+    Report,
 }
 
 /// Compiles kernels, on any number of threads at once. Clones share the cache.
@@ -167,6 +169,7 @@ impl Compiler {
     pub fn emit(&self, request: &Request, chip: Chip, form: Emit) -> Result<String> {
         match form {
             Emit::Ir => Ok(request.lower(chip)?.to_string()),
+            Emit::Report => Ok(request.lower(chip)?.report()),
             Emit::Mlir => to_mlir(&request.lower(chip)?),
             Emit::Ptx => match self.compile(request, chip)? {
                 Code::Ptx { text, .. } => Ok(text),

@@ -65,6 +65,16 @@ pub enum ParameterKind {
     Tensor {
         dims: Vec<Dim>,
         written: bool,
+        /// The elements from one row to the next, if the rows need not be adjacent.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        row_stride: Option<Dim>,
+    },
+    /// The 64-bit addresses of `dims[0]` tensors, each of which has the other dimensions.
+    #[non_exhaustive]
+    Table {
+        dims: Vec<Dim>,
+        /// Whether the kernel writes to the tensors. It never writes to the table.
+        written: bool,
     },
 }
 
@@ -124,35 +134,63 @@ impl GridSize {
 pub struct Argument {
     element: Scalar,
     payload: Payload,
+    row_stride: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 enum Payload {
     Bits(u64),
     Tensor(Region, Vec<usize>),
+    Table(Region, Vec<usize>),
+}
+
+/// The bytes from a tensor's first element to the end of its last.
+pub(crate) fn tensor_bytes(element: Scalar, shape: &[usize], row_stride: Option<usize>) -> usize {
+    let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+    let elements = match outer.iter().copied().fold(1, usize::saturating_mul) {
+        rows if rows == 0 || columns == 0 => 0,
+        rows => (rows - 1).saturating_mul(row_stride.unwrap_or(columns)).saturating_add(columns),
+    };
+    elements.saturating_mul(element.bytes() as usize)
 }
 
 impl Argument {
     /// A row-major tensor at the start of `region`.
     pub fn tensor(region: Region, element: Scalar, shape: &[usize]) -> Self {
-        Self { element, payload: Payload::Tensor(region, shape.to_vec()) }
+        Self { element, payload: Payload::Tensor(region, shape.to_vec()), row_stride: None }
+    }
+
+    /// Sets the elements from the start of a tensor's row to the start of the next, for a parameter that is
+    /// declared with `stride`.
+    #[must_use]
+    pub fn row_stride(self, elements: usize) -> Self {
+        Self { row_stride: Some(elements), ..self }
+    }
+
+    /// For a `table` parameter: `region` starts with the 64-bit addresses of `shape[0]` tensors, which have the
+    /// rest of `shape`. Each must be a multiple of 16, which only the simulator can check.
+    pub fn table(region: Region, element: Scalar, shape: &[usize]) -> Self {
+        Self { element, payload: Payload::Table(region, shape.to_vec()), row_stride: None }
     }
 
     /// A scalar, from the low bits of `bits`.
     pub fn scalar(element: Scalar, bits: u64) -> Self {
-        Self { element, payload: Payload::Bits(bits & element.mask()) }
+        Self { element, payload: Payload::Bits(bits & element.mask()), row_stride: None }
     }
 
     /// The bytes that a tensor's shape covers, which may run past its region. `None` for a scalar.
     pub fn footprint(&self) -> Option<Region> {
-        let Payload::Tensor(region, shape) = &self.payload else { return None };
-        let bytes = shape.iter().fold(self.element.bytes() as usize, |bytes, &dim| bytes.saturating_mul(dim));
+        let (region, bytes) = match &self.payload {
+            Payload::Bits(_) => return None,
+            Payload::Tensor(region, shape) => (region, tensor_bytes(self.element, shape, self.row_stride)),
+            Payload::Table(region, shape) => (region, tensor_bytes(Scalar::U64, shape.get(..1)?, None)),
+        };
         Some(Region::new(region.address(), bytes))
     }
 
     /// A tensor's shape. A scalar's is empty.
     pub fn shape(&self) -> &[usize] {
-        if let Payload::Tensor(_, shape) = &self.payload { shape } else { &[] }
+        if let Payload::Tensor(_, shape) | Payload::Table(_, shape) = &self.payload { shape } else { &[] }
     }
 }
 
@@ -224,8 +262,10 @@ impl Contract {
             words.push(match (kind, &argument.payload) {
                 (ParameterKind::Scalar, Payload::Bits(bits)) => *bits,
                 (ParameterKind::Scalar, _) => return Err(format!("`{name}` must be a scalar")),
-                (ParameterKind::Tensor { dims, .. }, Payload::Tensor(region, shape)) => {
+                (ParameterKind::Tensor { dims, .. }, Payload::Tensor(region, shape))
+                | (ParameterKind::Table { dims, .. }, Payload::Table(region, shape)) => {
                     self.match_shape(name, dims, shape, &mut extents)?;
+                    self.match_stride(name, kind, shape, argument.row_stride, &mut extents)?;
                     let needed = argument.footprint().map_or(0, Region::bytes);
                     if needed > region.bytes() {
                         return Err(format!("`{name}` needs {needed} bytes and has {}", region.bytes()));
@@ -236,6 +276,9 @@ impl Contract {
                     region.address()
                 }
                 (ParameterKind::Tensor { .. }, _) => return Err(format!("`{name}` must be a tensor")),
+                (ParameterKind::Table { .. }, _) => {
+                    return Err(format!("`{name}` must be a table of addresses"));
+                }
             });
         }
         words.extend(extents.iter().map(|extent| extent.map_or(0, |(size, _)| size as u64)));
@@ -281,6 +324,33 @@ impl Contract {
         Ok(())
     }
 
+    fn match_stride<'a>(
+        &self,
+        name: &'a str,
+        kind: &ParameterKind,
+        shape: &[usize],
+        given: Option<usize>,
+        extents: &mut [Option<(usize, &'a str)>],
+    ) -> Result<(), String> {
+        let columns = shape.last().copied().unwrap_or(1);
+        let stride = given.unwrap_or(columns);
+        match *kind {
+            _ if stride < columns => {
+                Err(format!("the rows of `{name}` are {columns} long but {stride} apart"))
+            }
+            ParameterKind::Tensor { row_stride: Some(Dim::Fixed(fixed)), .. } if fixed as usize != stride => {
+                Err(format!("the rows of `{name}` must be {fixed} apart, not {stride}"))
+            }
+            ParameterKind::Tensor { row_stride: Some(dim), .. } => {
+                self.match_shape(name, &[dim], &[stride], extents)
+            }
+            _ if stride != columns => {
+                Err(format!("`{name}` is declared without `stride`, so its rows must be adjacent"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn check_overlap(&self, arguments: &[Argument]) -> Result<(), String> {
         let tensors = || self.parameters.iter().zip(arguments).filter_map(|(p, a)| Some((p, a.footprint()?)));
         let written = |p: &Parameter| matches!(p.kind, ParameterKind::Tensor { written: true, .. });
@@ -310,6 +380,12 @@ impl Contract {
         let mut grid = [0; 3];
         for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
             let size = sizes[axis].ok_or("its @grid overflows or divides by zero")?;
+            // The compiler trusts such a block index as a subscript.
+            if let Some(&GridSize::Extent(index)) = self.grid.as_ref().map(|stated| &stated[axis])
+                && let Some(&most) = extents.get(index).filter(|&&most| size > most as i64)
+            {
+                return Err(format!("its @grid allows {most} blocks along {name}, not {size}"));
+            }
             grid[axis] =
                 u32::try_from(size).ok().filter(|&size| size <= GRID_LIMITS[axis]).ok_or_else(|| {
                     format!("its grid has {size} blocks along {name}, outside 0 to {}", GRID_LIMITS[axis])

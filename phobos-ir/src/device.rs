@@ -182,6 +182,11 @@ pub trait Device: Clone + Send + Sync + 'static {
     fn launch(&self, stream: &Self::Stream, launch: &Launch<Self::Function>) -> Result<()>;
     /// Waits for the stream, and returns the first failure of its work.
     fn synchronize(&self, stream: &Self::Stream) -> Result<()>;
+    /// What simulated kernels have written with `print` since the last call, up to 1 MiB. A card's driver
+    /// writes that to standard output itself, and gives nothing here.
+    fn take_printed(&self) -> String {
+        String::new()
+    }
 
     /// Records launches, to be replayed in order at little cost to the host.
     fn record(&self, launches: &[Launch<Self::Function>]) -> Result<Self::Graph>;

@@ -12,15 +12,23 @@ pub use self::recording::Recording;
 use crate::syntax::{self, ast};
 use crate::{Chip, CompileError, Diagnostic, Sources, elaborate, ir, passes};
 
-const MAX_FILE_BYTES: usize = 4 << 20;
+/// Of all of a program's files together.
+const MAX_SOURCE_BYTES: usize = 2 << 20;
 const MAX_FILES: usize = 1024;
 /// Room for the deepest nesting that the parser and the elaborator allow. Untouched pages cost nothing.
 const STACK_BYTES: usize = 64 << 20;
 
 /// Every file sees the items of this one.
 const PRELUDE: &str = "std/prelude.ph";
-const STANDARD_LIBRARY: [(&str, &str); 2] =
-    [(PRELUDE, include_str!("../std/prelude.ph")), ("std/math.ph", include_str!("../std/math.ph"))];
+pub(crate) const STANDARD_LIBRARY: &[(&str, &str)] = &[
+    (PRELUDE, include_str!("../std/prelude.ph")),
+    ("std/math.ph", include_str!("../std/math.ph")),
+    ("std/norms.ph", include_str!("../std/norms.ph")),
+    ("std/quantize.ph", include_str!("../std/quantize.ph")),
+    ("std/rope.ph", include_str!("../std/rope.ph")),
+    ("std/softmax.ph", include_str!("../std/softmax.ph")),
+    ("std/top_k.ph", include_str!("../std/top_k.ph")),
+];
 
 /// What to compile: a `.ph` file, which of its kernels, and the settings of its constants.
 #[derive(Clone, Debug)]
@@ -29,12 +37,19 @@ pub struct Request {
     files: HashMap<PathBuf, Arc<str>>,
     kernel: Option<String>,
     settings: BTreeMap<String, String>,
+    switches: ir::Switches,
 }
 
 impl Request {
     /// Source in a file. An import is relative to the file that has it.
     pub fn file(path: impl Into<PathBuf>) -> Self {
-        Self { root: path.into(), files: HashMap::new(), kernel: None, settings: BTreeMap::new() }
+        Self {
+            root: path.into(),
+            files: HashMap::new(),
+            kernel: None,
+            settings: BTreeMap::new(),
+            switches: ir::Switches::default(),
+        }
     }
 
     /// Source in memory, which errors call `name` and which imports as a file of that name would.
@@ -58,6 +73,17 @@ impl Request {
     pub fn set(mut self, name: &str, value: impl ToString) -> Self {
         self.settings.insert(name.to_owned(), value.to_string().trim().to_owned());
         self
+    }
+
+    /// Whether the PTX names the source line of each instruction, for profilers. The default is false.
+    pub fn line_info(mut self, wanted: bool) -> Self {
+        self.switches.line_info = wanted;
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn switches(self, switches: ir::Switches) -> Self {
+        Self { switches, ..self }
     }
 
     /// Reads and parses the file and all that it imports.
@@ -90,6 +116,8 @@ pub(crate) struct Module {
     pub imports: Vec<usize>,
     /// The place of each item in the file, by name.
     pub items: HashMap<String, usize>,
+    /// Whether it is a file of the standard library.
+    pub standard: bool,
 }
 
 /// A request with its files parsed.
@@ -100,14 +128,16 @@ pub struct Program {
     pub(crate) modules: Vec<Module>,
     pub(crate) prelude: usize,
     pub(crate) settings: BTreeMap<String, Setting>,
+    pub(crate) switches: ir::Switches,
     kernel: usize,
 }
 
 impl Program {
     /// Everything that the compiled kernel depends on, but for the chip and the compiler.
     pub fn identity(&self) -> String {
-        let mut identity = format!("{} {:?}\n", self.kernel, self.settings);
-        for ((_, text), module) in self.sources.files().zip(&self.modules) {
+        let mut identity = format!("{} {:?} {:?}\n", self.kernel, self.settings, self.switches);
+        for ((name, text), module) in self.sources.files().zip(&self.modules) {
+            identity.extend(self.switches.line_info.then_some(name));
             _ = write!(identity, "{:?} {}\n{text}", module.imports, text.len());
         }
         identity
@@ -181,7 +211,14 @@ impl Loader<'_> {
         let refuse = |cause| CompileError(format!("{}: {cause}", root.display()));
         let kernel = self.choose_kernel(&modules[0].file.kernels).map_err(refuse)?;
         check_settings(&settings, &modules, kernel).map_err(refuse)?;
-        Ok(Program { sources: Arc::new(self.sources), modules, prelude, settings, kernel })
+        Ok(Program {
+            sources: Arc::new(self.sources),
+            modules,
+            prelude,
+            settings,
+            switches: self.request.switches,
+            kernel,
+        })
     }
 
     /// Reads a file unless it has been read, and returns its number.
@@ -201,12 +238,15 @@ impl Loader<'_> {
             Some(supplied) => text.push_str(supplied),
             None => {
                 std::fs::File::open(&path)
-                    .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_string(&mut text))
+                    .and_then(|file| file.take(MAX_SOURCE_BYTES as u64 + 1).read_to_string(&mut text))
                     .map_err(|cause| refuse(cause.to_string()))?;
             }
         }
-        if text.len() > MAX_FILE_BYTES {
-            return Err(refuse(format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20)));
+        if self.sources.files().map(|(_, text)| text.len()).sum::<usize>() + text.len() > MAX_SOURCE_BYTES {
+            return Err(refuse(format!(
+                "it takes the program over the limit of {} MiB",
+                MAX_SOURCE_BYTES >> 20
+            )));
         }
         self.sources.add(simple.display().to_string(), text.trim_start_matches('\u{feff}').to_owned());
         self.paths.push(path);
@@ -215,7 +255,15 @@ impl Loader<'_> {
 
     fn import(&mut self, importer: usize, path: &str) -> Result<usize, String> {
         let standard = STANDARD_LIBRARY.iter().any(|(name, _)| *name == path);
-        self.add(if standard { path.into() } else { self.paths[importer].with_file_name("").join(path) })
+        let added =
+            self.add(if standard { path.into() } else { self.paths[importer].with_file_name("").join(path) });
+        added.map_err(|cause| match path.starts_with("std/") {
+            true => {
+                let names: Vec<&str> = STANDARD_LIBRARY[1..].iter().map(|(name, _)| *name).collect();
+                format!("there is no {path}; the standard library has {}", names.join(", "))
+            }
+            false => cause,
+        })
     }
 
     fn setting(&mut self, text: &str) -> Result<Setting, String> {
@@ -233,7 +281,8 @@ impl Loader<'_> {
     fn parse(&mut self, number: usize) -> Result<Module, Diagnostic> {
         let file =
             syntax::parse(self.sources.files().nth(number).map_or("", |(_, text)| text), number as u32)?;
-        let mut module = Module { imports: Vec::new(), items: HashMap::new(), file };
+        let standard = STANDARD_LIBRARY.iter().any(|(name, _)| Path::new(name) == self.paths[number]);
+        let mut module = Module { imports: Vec::new(), items: HashMap::new(), standard, file };
         for ast::Import { path, .. } in &module.file.imports {
             module
                 .imports

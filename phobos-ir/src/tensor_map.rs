@@ -68,8 +68,8 @@ impl TensorMap {
     /// What is wrong with the map itself, whatever the launch.
     pub(crate) fn flaw(&self, contract: &Contract) -> Option<&'static str> {
         let kind = contract.parameters.get(self.tensor).map(|parameter| &parameter.kind);
-        let Some(ParameterKind::Tensor { dims, .. }) = kind else {
-            return Some("a box is cut from a tensor");
+        let Some(ParameterKind::Tensor { dims, row_stride: None, .. }) = kind else {
+            return Some("a box is cut from a tensor that has no `stride`");
         };
         if !(1..=MAX_RANK).contains(&dims.len()) || dims.len() != self.lengths.len() {
             Some("a box is cut from a tensor of 1 to 5 dimensions, and has no more than that tensor")

@@ -2,6 +2,13 @@
 
 fn sigmoid<T>(x: T) -> T { return reciprocal(1.0 + exp(-x)) }
 fn silu<T>(x: T) -> T { return x * sigmoid(x) }
+fn relu<T>(x: T) -> T { return where(x < 0.0, 0.0, x) }
+
+// In the form with `tanh`, written through `sigmoid`, which the chip computes more exactly.
+fn gelu<T>(x: T) -> T { return x * sigmoid(2.0 * sqrt(2.0 / PI) * (x + 0.044715 * x * x * x)) }
+
+// log(1 + exp(x)), which overflows for no x.
+fn softplus<T>(x: T) -> T { return relu(x) + log(1.0 + exp(-abs(x))) }
 
 // A NaN stays one, which `min` and `max` would not let it.
 fn clamp<T>(x: T, least: any, most: any) -> T { return where(x < least, least, where(x > most, most, x)) }

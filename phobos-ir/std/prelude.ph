@@ -99,3 +99,76 @@ fn grid_wait(ticket: u32) -> bool {
   barrier()
   return met[0] != 0
 }
+
+// Each lane gets the sum of its own value and those of the lanes before it.
+fn cumsum_over_lanes<T>(x: T) -> T {
+  var total = x
+  for<unroll> bit in range(0, 5) { total += where(ctx.lane >= 1 << bit, shuffle_up(total, 1 << bit), 0) }
+  return total
+}
+
+fn cumsum_over_threads<T>(x: T) -> T {
+  shared by_warp: tensor<T>[ctx.warps]
+  var total = cumsum_over_lanes(x)
+  if ctx.lane == ctx.lanes - 1 { by_warp[ctx.warp] = total }
+  barrier()
+  for<unroll> warp in range(0, ctx.warps - 1) { total += where(warp < ctx.warp, by_warp[warp], 0) }
+  barrier()
+  return total
+}
+
+// The builtins `cumsum` and `gather` choose among the functions from here on. The compiler puts no barrier
+// inside an `if` on the thread, which is why these have one around their loops.
+
+fn cumsum_of_vector<T, N>(x: vec<T, N>) -> vec<T, N> {
+  var sums = x
+  for<unroll> i in range(1, N) { sums[i] += sums[i - 1] }
+  return sums
+}
+
+// A thread to a column if there are many, and otherwise a warp.
+fn cumsum_of_tile<T, ROWS, COLUMNS>(x: tile<T>[ROWS, COLUMNS]) -> tile<T>[ROWS, COLUMNS] {
+  var sums = x
+  var above = T(0)
+  if COLUMNS >= ctx.lanes {
+    if ctx.thread < COLUMNS {
+      for column in range(ctx.thread, COLUMNS, ctx.threads) {
+        above = 0
+        for row in range(0, ROWS) { above += sums[row, column]; sums[row, column] = above }
+      }
+    }
+  } else if ctx.warp < COLUMNS {
+    for column in range(ctx.warp, COLUMNS, ctx.warps) {
+      above = 0
+      for top in range(0, ROWS, ctx.lanes) {
+        let row = top + ctx.lane
+        let total = above + cumsum_over_lanes(if row < ROWS { sums[row, column] } else { T(0) })
+        if row < ROWS { sums[row, column] = total }
+        above = shuffle(total, ctx.lanes - 1)
+      }
+    }
+  }
+  return sums
+}
+
+fn gather_by<I, ROWS, COLUMNS>(read: fn, T: type, positions: tile<I>[ROWS, COLUMNS]) -> tile<T>[ROWS, COLUMNS] {
+  var wanted = positions
+  var gathered: tile<T>[ROWS, COLUMNS] = T(0)
+  if ctx.thread < ROWS * COLUMNS {
+    for at in range(ctx.thread, ROWS * COLUMNS, ctx.threads) {
+      gathered[at / COLUMNS, at % COLUMNS] = read(wanted[at / COLUMNS, at % COLUMNS])
+    }
+  }
+  return gathered
+}
+
+fn gather_from_row<T>(source: tensor<T>[LENGTH], indices: any) -> any {
+  fn read(at: any) -> T { return if u64(at) < u64(LENGTH) { source[at] } else { T(0) } }
+  return gather_by(read, T, indices)
+}
+
+fn gather_from_matrix<T>(source: tensor<T>[HEIGHT, WIDTH], rows: any, columns: any) -> any {
+  fn read(at: i64) -> T { return if at >= 0 { source[i32(at >> 32), i32(at)] } else { T(0) } }
+  let inside = u64(rows) < u64(HEIGHT) && u64(columns) < u64(WIDTH)
+  return gather_by(read, T, where(inside, i64(rows) << 32 | i64(columns), -1))
+}

@@ -174,11 +174,15 @@ pub struct KernelSource {
     /// Set a `param` or an @autotune constant; repeatable
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting)]
     set: Vec<(String, String)>,
+    /// Mark the PTX with source lines, for profilers
+    #[arg(long)]
+    line_info: bool,
 }
 
 impl KernelSource {
     pub fn request(&self) -> Request {
-        let request = Request::file(&self.file).with(self.kernel.as_deref(), Request::kernel);
+        let request =
+            Request::file(&self.file).line_info(self.line_info).with(self.kernel.as_deref(), Request::kernel);
         self.set.iter().fold(request, |request, (name, value)| request.set(name, value))
     }
 }

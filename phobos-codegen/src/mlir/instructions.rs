@@ -210,8 +210,8 @@ impl Emitter<'_> {
             Atomic::CompareSwap => ("cas", 'b'),
         };
         let reach = match place.base {
-            Base::Tensor(_) => "gpu.global",
             Base::Shared(_) => "cta.shared",
+            _ => "gpu.global",
         };
         let (pointer, at) = self.address(1, place, args[0]);
         let operands = if op == Atomic::CompareSwap { "$2, $3" } else { "$2" };

@@ -4,7 +4,7 @@ use phobos_ir::ir::{Access, Base, Inst, Op, Place};
 use phobos_ir::{Dim, Parameter, ParameterKind};
 
 use super::Emitter;
-use super::writer::{Register, bits_of};
+use super::writer::{GLOBAL_POINTER, Register, bits_of};
 
 impl Emitter<'_> {
     pub(super) fn memory(&mut self, inst: &Inst, args: &[Register]) -> Option<Vec<Register>> {
@@ -46,15 +46,23 @@ impl Emitter<'_> {
         }
     }
 
+    pub(super) fn declare_constants(&mut self) {
+        for (index, constant) in self.kernel.constants.iter().enumerate() {
+            self.out.constant(&format!("constant{index}"), &constant.bytes);
+        }
+    }
+
     /// An address as a run-time pointer and a constant. Accesses that differ in the constant alone share
     /// the pointer, and the constant goes into the instruction.
     pub(super) fn split_address(&mut self, place: Place, offset: Register) -> (Register, i32) {
         let (base, start) = match place.base {
             Base::Tensor(index) if index == self.kernel.contract.parameters.len() => {
-                (self.parameters[self.parameters.len() - 1], 0)
+                (self.parameters.last().copied(), 0)
             }
-            Base::Tensor(index) => (self.parameters[index], 0),
-            Base::Shared(buffer) => (self.shared, self.kernel.shared[buffer].offset),
+            Base::Tensor(index) => (Some(self.parameters[index]), 0),
+            Base::Shared(buffer) => (Some(self.shared), self.kernel.shared[buffer].offset),
+            Base::Constant(index) => (Some(self.out.address_of(&format!("constant{index}"))), 0),
+            Base::Entry(_) => (None, 0),
         };
         let offset = if self.is_near(place) {
             // LLVM then does the arithmetic that leads to the offset in 32 bits.
@@ -63,7 +71,10 @@ impl Emitter<'_> {
         } else {
             offset
         };
-        let pointer = self.out.advance(base, offset);
+        let pointer = match base {
+            Some(base) => self.out.advance(base, offset),
+            None => self.out.cast("inttoptr", offset, GLOBAL_POINTER),
+        };
         let displacement = place.displacement.wrapping_add(start.into());
         match i32::try_from(displacement) {
             Ok(near) => (pointer, near),
@@ -77,7 +88,7 @@ impl Emitter<'_> {
     /// Whether a tensor's constant extents show that any offset from this place fits an `i32`.
     fn is_near(&self, place: Place) -> bool {
         let Base::Tensor(index) = place.base else { return false };
-        let Some(Parameter { element, kind: ParameterKind::Tensor { dims, .. }, .. }) =
+        let Some(Parameter { element, kind: ParameterKind::Tensor { dims, row_stride: None, .. }, .. }) =
             self.kernel.contract.parameters.get(index)
         else {
             return false;

@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod control;
+mod debugging;
 mod hopper;
 mod instructions;
 mod memory;
@@ -39,14 +40,20 @@ pub(crate) fn print(kernel: &Kernel) -> Result<String, Diagnostic> {
         shared: Register::default(),
         thread: Register::default(),
         warp: Register::default(),
+        debugging: debugging::State::default(),
     };
     let parameters = emitter.declare_parameters();
+    let (scopes, location) = emitter.start_debugging();
+    emitter.declare_constants();
     emitter.prologue();
     emitter.block(&kernel.body)?;
+    emitter.locate(kernel.span);
+    emitter.out.line("llvm.return");
     Ok(format!(
-        "llvm.mlir.global external {SHARED_SYMBOL}() {{addr_space = 3 : i32, alignment = 1024 : i64}} \
+        "{scopes}{}llvm.mlir.global external {SHARED_SYMBOL}() {{addr_space = 3 : i32, alignment = 1024 : i64}} \
          : !llvm.array<0 x i8>\n\
-         llvm.func @{}({parameters}) attributes {{{}}} {{\n{}  llvm.return\n}}\n",
+         llvm.func @{}({parameters}) attributes {{{}}} {{\n{}}}{location}\n",
+        emitter.out.globals,
         entry_name(&kernel.contract.name),
         function_attributes(kernel),
         emitter.out.text,
@@ -100,6 +107,7 @@ struct Emitter<'k> {
     shared: Register,
     thread: Register,
     warp: Register,
+    debugging: debugging::State,
 }
 
 impl Emitter<'_> {
@@ -167,6 +175,7 @@ impl Emitter<'_> {
                 format!("this needs {feature:?}, which {} lacks", self.chip),
             ));
         }
+        self.locate(inst.span);
         let args: Vec<Register> = inst.args.iter().map(|arg| self.values[arg.index()]).collect();
         if self.control(inst, &args)? {
             return Ok(());
@@ -174,6 +183,7 @@ impl Emitter<'_> {
         let results = (self.frame(inst, &args))
             .or_else(|| self.instruction(inst, &args))
             .or_else(|| self.memory(inst, &args))
+            .or_else(|| self.report(inst, &args))
             .or_else(|| self.arithmetic(inst, &args))
             .filter(|results| results.len() == inst.results.len())
             .ok_or_else(|| {

@@ -68,9 +68,18 @@ pub(super) fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+/// Any bytes as an MLIR string.
+pub(super) fn quoted(bytes: &[u8]) -> String {
+    format!("\"{}\"", bytes.iter().map(|byte| format!("\\{byte:02X}")).collect::<String>())
+}
+
 #[derive(Default)]
 pub(super) struct Writer {
     pub text: String,
+    /// What the module declares beside the function.
+    pub globals: String,
+    /// Ends each op's line.
+    pub location: String,
     names: u32,
 }
 
@@ -92,7 +101,21 @@ impl Writer {
     }
 
     pub fn line(&mut self, op: impl Display) {
-        let _ = writeln!(self.text, "  {op}");
+        let _ = writeln!(self.text, "  {op}{}", self.location);
+    }
+
+    /// Declares read-only data in global memory.
+    pub fn constant(&mut self, symbol: &str, bytes: &[u8]) {
+        let attributes = "addr_space = 1 : i32, alignment = 16 : i64";
+        let _ = writeln!(
+            self.globals,
+            "llvm.mlir.global internal constant @{symbol}({}) {{{attributes}}}",
+            quoted(bytes)
+        );
+    }
+
+    pub fn address_of(&mut self, symbol: &str) -> Register {
+        self.define(GLOBAL_POINTER, format_args!("llvm.mlir.addressof @{symbol} : {GLOBAL_POINTER}"))
     }
 
     /// Writes an op with one result. `ty` is empty for an aggregate, whose type its users spell out.

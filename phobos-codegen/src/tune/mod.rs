@@ -161,6 +161,13 @@ impl<'a, D: Device> Tuner<'a, D> {
                 .unwrap_or(Error::Tuning("no configurations".into())));
         };
 
+        let hides_writes =
+            |it: &&phobos_ir::Parameter| matches!(it.kind, ParameterKind::Table { written: true, .. });
+        if let Some(table) = contracts.iter().flat_map(|contract| &contract.parameters).find(hides_writes) {
+            let cause =
+                format!("what is written through the table `{}` cannot be checked or restored", table.name);
+            return Err(Error::Tuning(cause));
+        }
         let written = written_tensors(&contracts, arguments);
         let rig = Rig::new(self.device, stream, written.iter().map(|&(_, region)| region))?;
         let mut judge = self.judge(contract, arguments, &written)?;

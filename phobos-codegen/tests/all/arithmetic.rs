@@ -82,6 +82,9 @@ fn case(name: &str, chip: Chip, tolerance: f64, extremes: bool, fill: impl FnOnc
         locals: Default::default(),
         shared: Default::default(),
         labels: Default::default(),
+        constants: Vec::new(),
+        switches: Default::default(),
+        tally: Default::default(),
         sources: Default::default(),
         span: Default::default(),
     };

@@ -9,6 +9,8 @@ mod compiler;
 mod device;
 mod environment;
 #[cfg(feature = "mlir")]
+mod language;
+#[cfg(feature = "mlir")]
 mod tiles;
 mod tuner;
 #[cfg(feature = "mlir")]

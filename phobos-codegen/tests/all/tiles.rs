@@ -1,9 +1,13 @@
 //! The tile kernels that `phobos-ir` checks in the simulator, through ptxas and on a card.
 
+#[path = "../../../phobos-ir/tests/all/tiles/boosting.rs"]
+mod boosting;
 #[path = "../../../phobos-ir/tests/all/tiles/case.rs"]
 mod case;
 #[path = "../../../phobos-ir/tests/all/tiles/examples.rs"]
 mod examples;
+#[path = "../../../phobos-ir/tests/all/tiles/library.rs"]
+mod library;
 #[path = "../../../phobos-ir/tests/all/tiles/ops.rs"]
 mod ops;
 #[path = "../../../phobos-ir/tests/all/tiles/plain_cores.rs"]
@@ -12,6 +16,8 @@ mod plain_cores;
 mod prefill;
 #[path = "../../../phobos-ir/tests/all/tiles/random.rs"]
 mod random;
+#[path = "../../../phobos-ir/tests/all/tiles/views.rs"]
+pub mod views;
 #[path = "../../../phobos-ir/tests/all/tiles/warpgroups.rs"]
 mod warpgroups;
 
@@ -23,7 +29,7 @@ use crate::{card, uncached};
 use case::Case;
 
 /// The first case of each has the example's default settings.
-fn examples() -> [Vec<Case>; 9] {
+fn examples() -> [Vec<Case>; 12] {
     use examples::*;
     [
         saxpy(),
@@ -35,6 +41,9 @@ fn examples() -> [Vec<Case>; 9] {
         attention(),
         causal_attention(),
         rows(),
+        matvec(),
+        boosting::histogram(),
+        boosting::best_split(),
     ]
 }
 
@@ -121,6 +130,26 @@ fn other_tile_ops_are_right_on_the_card() {
     check_on_the_card([ops::windows(), ops::reductions(), ops::rearrangements(), ops::orderings()]);
 }
 
+fn library() -> [Vec<Case>; 6] {
+    use library::*;
+    [scans(), gathers(), constants(), masked_subscripts(), doubles(), standard_library()]
+}
+
+#[test]
+fn the_library_assembles() {
+    for Case { name, request, .. } in library().iter().map(|cases| &cases[0]) {
+        let code = uncached().compile(request, Chip::SM_75).unwrap_or_else(|error| panic!("{name}: {error}"));
+        if assemble(name, &ptx_of(code), Chip::SM_75).is_none() {
+            eprintln!("skipped assembling: PHOBOS_TEST_PTXAS is unset");
+        }
+    }
+}
+
+#[test]
+fn the_library_is_right_on_the_card() {
+    check_on_the_card(library());
+}
+
 #[test]
 fn random_programs_are_right_on_the_card() {
     check_on_the_card([random::programs()]);
@@ -140,7 +169,9 @@ fn every_case_assembles() {
         warpgroups::operand_routes,
         warpgroups::nested_loops,
     ];
-    for Case { name, request, .. } in examples().into_iter().chain(ops.map(|cases| cases())).flatten() {
+    for Case { name, request, .. } in
+        examples().into_iter().chain(ops.map(|cases| cases())).chain(library()).flatten()
+    {
         for chip in [Chip::SM_75, Chip::SM_90] {
             let code = uncached().compile(&request, chip).unwrap_or_else(|error| panic!("{name}: {error}"));
             if assemble(&name, &ptx_of(code), chip).is_none() {

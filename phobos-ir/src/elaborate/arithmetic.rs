@@ -80,13 +80,13 @@ impl<'p, 'k> Elaborator<'p, 'k> {
                 common.element = ty.element;
             } else if !widens(ty.element, common.element) {
                 return self.fail(format!(
-                    "cannot combine `{}` with `{}`; cast one of them",
+                    "cannot combine `{0}` with `{1}`; cast one of them, or declare a variable's type, as in `var x: {1} = 0`",
                     common.element, ty.element
                 ));
             }
             common.shape = match (common.shape, ty.shape) {
                 (Some(a), Some(b)) if (0..2).any(|axis| a[axis] != b[axis] && a[axis].min(b[axis]) != 1) => {
-                    return self.fail(format!("the shapes {a:?} and {b:?} do not broadcast"));
+                    return self.fail(format!("the shapes {a:?} and {b:?} do not broadcast; along each axis they must be equal, or one must be 1"));
                 }
                 (Some(a), Some(b)) => Some([a[0].max(b[0]), a[1].max(b[1])]),
                 (a, b) => a.or(b),
@@ -189,7 +189,8 @@ impl<'p, 'k> Elaborator<'p, 'k> {
             _ => element != Scalar::Bool,
         };
         if !allowed {
-            return self.fail(format!("this operator does not take `{element}`"));
+            let wanted = if element == Scalar::Bool { "numbers" } else { "integers" };
+            return self.fail(format!("this operator takes {wanted}, not `{element}`"));
         }
         match (op, self.ir.known(args[1])) {
             (Div | Rem, Some(0)) => return self.fail("this divides by zero"),
@@ -269,10 +270,23 @@ impl<'p, 'k> Elaborator<'p, 'k> {
             Neg | Abs => (ty.element != Scalar::Bool, ty.element),
             Not => (!ty.element.is_float(), ty.element),
             CountOnes | LeadingZeros => (ty.element.is_integer() && ty.element.bytes() == 4, ty.element),
+            Floor | Ceil | Round | Sqrt if ty.element == Scalar::F64 => (true, ty.element),
+            Rsqrt | Reciprocal if ty.element == Scalar::F64 => {
+                let divisor = if op == Rsqrt { self.unary_leaf(Sqrt, operand)? } else { operand.clone() };
+                return self.binary(Binary::Div, &Val::Int(1), &divisor);
+            }
             _ => (widens(ty.element, Scalar::F32), Scalar::F32),
         };
         if !allowed {
-            return self.fail(format!("this operation does not take `{}`", ty.element));
+            return self.fail(match (ty.element, working) {
+                (Scalar::F64, Scalar::F32) => {
+                    "no chip computes this function in `f64`; convert the argument with `f32(..)`".to_owned()
+                }
+                (element, Scalar::F32) if op != Not => {
+                    format!("this takes a float, not `{element}`; convert it with `f32(..)`")
+                }
+                (element, _) => format!("this operation does not take `{element}`"),
+            });
         }
         let widened = self.ir.convert(value, working);
         let result = self.ir.emit(Op::Unary(op), &[widened], ty.of(working));

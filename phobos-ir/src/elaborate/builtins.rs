@@ -22,7 +22,7 @@ const UNARY: [(&str, Unary); 14] = [
 ];
 
 /// How each of the others is called.
-const USAGE: [&str; 17] = [
+const USAGE: [&str; 21] = [
     "min(a, b) or min(values)",
     "max(a, b) or max(values)",
     "sum(values)",
@@ -39,6 +39,10 @@ const USAGE: [&str; 17] = [
     "rowsum(tile)",
     "rowmax(tile)",
     "rowmin(tile)",
+    "cumsum(values) or cumsum(tile, axis)",
+    "gather(source, indices) or gather(source, rows, columns)",
+    "print(\"text with {}\", values..)",
+    "assert(condition) or assert(condition, \"message\")",
     "iota(length) or iota(rows, columns, axis)",
 ];
 
@@ -47,6 +51,11 @@ pub(super) fn usage_among(usages: &[&'static str], name: &str) -> Option<&'stati
         .iter()
         .copied()
         .find(|usage| usage.strip_prefix(name).is_some_and(|rest| rest.starts_with(['(', '<'])))
+}
+
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
+    let usages = USAGE.iter().chain(&intrinsics::USAGE);
+    UNARY.iter().map(|&(name, _)| name).chain(usages.filter_map(|usage| usage.split(['(', '<']).next()))
 }
 
 pub(super) fn exists(name: &str) -> bool {
@@ -85,6 +94,7 @@ impl<'p> Elaborator<'p, '_> {
             ("where", [condition, yes, no]) => self.select(condition, yes, no),
             ("len", [Val::Vec(items)]) => Ok(Val::Int(items.len() as i128)),
             ("len", [Val::View(view)]) => Ok(self.number(view.axes[0].length)),
+            ("len", [Val::Table(views)]) => Ok(self.number(views[0].axes[0].length)),
             ("flatten", [Val::Vec(items)]) => {
                 let inner = |item: &Val<'p>| {
                     if let Val::Vec(inner) = item { inner.to_vec() } else { vec![item.clone()] }
@@ -108,6 +118,14 @@ impl<'p> Elaborator<'p, '_> {
             ("dot" | "dot_t", [a, b]) => self.dot(a, b, name == "dot_t"),
             ("transpose", [tile]) => self.transpose(tile),
             ("rowsum" | "rowmax" | "rowmin", [tile]) => self.reduce_tile(combiner, tile, &[1]).map(Val::Run),
+            ("cumsum", [values]) => self.cumsum(values, 0),
+            ("cumsum", [tile, axis]) => self.cumsum(tile, self.count(axis, 0, 1)?),
+            ("gather", [source, indices @ ..]) if (1..=2).contains(&indices.len()) => {
+                self.gather(source, indices)
+            }
+            ("print", [Val::Text(format), values @ ..]) => self.print(format, values),
+            ("assert", [condition]) => self.assert(condition, None),
+            ("assert", [condition, Val::Text(message)]) => self.assert(condition, Some(message)),
             ("iota", _) => self.iota(&args),
             _ => self.fail(format!(
                 "the call is {}",
@@ -117,7 +135,7 @@ impl<'p> Elaborator<'p, '_> {
     }
 
     /// Combines a thread's vector, pair by pair, or a whole tile.
-    fn reduce(&mut self, op: Binary, values: &Val<'p>) -> Result<Val<'p>> {
+    pub(super) fn reduce(&mut self, op: Binary, values: &Val<'p>) -> Result<Val<'p>> {
         let values = self.operand(values)?;
         if self.is_tile(&values) {
             let tile = self.reduce_tile(op, &values, &[1, 0])?;

@@ -7,7 +7,7 @@ use crate::Span;
 use crate::ir::{Op, Scalar, Type};
 use crate::syntax::ast::{self, Argument, CallOption, Expr};
 
-const COLLECTIVES: [&str; 6] = ["sum", "max", "min", "any", "all", "argmax"];
+pub(super) const COLLECTIVES: [&str; 7] = ["sum", "max", "min", "any", "all", "argmax", "cumsum"];
 
 impl<'p> Elaborator<'p, '_> {
     pub(super) fn call(
@@ -22,6 +22,10 @@ impl<'p> Elaborator<'p, '_> {
             Some(CallOption::Word(word)) => (self.eval(callee, scope)?, Some(word.text.as_str())),
             None => (self.eval(callee, scope)?, None),
         };
+        if let Val::Type(Ty::Meta("any")) = callee {
+            return self
+                .fail("`any` is a collective: write `any<over ctx.lane>(x)` or `any<over ctx.thread>(x)`");
+        }
         if word.is_some() && !matches!(callee, Val::Builtin(_)) {
             return self.fail("only a builtin takes an option between `<` and `>`");
         }
@@ -58,6 +62,15 @@ impl<'p> Elaborator<'p, '_> {
             (Val::Type(_), _) => self.fail("a cast takes one argument"),
             (other, _) => self.mismatch("a function", &other),
         }
+    }
+
+    /// Calls the function of the prelude that does a builtin's work.
+    pub(super) fn call_prelude(&mut self, name: &str, args: &[Val<'p>]) -> Result<Val<'p>> {
+        let Some(Val::Function(function, scope)) = self.item(self.program.prelude, name)? else {
+            return self.fail(format!("the prelude lacks `{name}`"));
+        };
+        let args: Vec<_> = args.iter().map(|arg| (arg.clone(), self.ir.span)).collect();
+        self.inline(function, scope, &args)
     }
 
     /// `sum<over ctx.lane>` is the prelude's `sum_over_lanes`, and so on.
@@ -126,9 +139,10 @@ impl<'p> Elaborator<'p, '_> {
     ) -> Result<Val<'p>> {
         let name = &function.name.text;
         if arguments.len() != function.parameters.len() {
+            let names: Vec<&str> = function.parameters.iter().map(|it| it.name.text.as_str()).collect();
             return self.fail(format!(
-                "`{name}` takes {} arguments, not {}",
-                function.parameters.len(),
+                "the call is {name}({}), but this one gives {}",
+                names.join(", "),
                 arguments.len()
             ));
         }
@@ -161,7 +175,7 @@ impl<'p> Elaborator<'p, '_> {
         });
         let result = std::mem::replace(&mut self.frame, caller).exit.and_then(|exit| exit.result);
         inlined.map_err(|mut diagnostic| {
-            diagnostic.calls.push(call);
+            diagnostic.calls.extend((!self.is_standard(function.name.span)).then_some(call));
             diagnostic
         })?;
         self.read(&result.unwrap_or(Val::Nothing))
@@ -171,7 +185,7 @@ impl<'p> Elaborator<'p, '_> {
         let value = value.map(|value| self.eval(value, scope)).transpose()?;
         let Some(Exit { label, declared, result }) = &self.frame.exit else {
             return if value.is_some() {
-                self.fail("a kernel returns nothing")
+                self.fail("a kernel returns nothing; store the result in a tensor")
             } else {
                 Ok(self.jump(Op::Return))
             };

@@ -6,7 +6,7 @@ use super::{Elaborator, Result};
 use crate::ir::{Binary, Compare, Op, Scalar, Unary, Value};
 use crate::syntax::ast::{Expr, ExprKind, Infix, Shaped, Subscript};
 
-/// Indexing a vector at run time costs a select for each item.
+/// Indexing a vector at run time costs a select for each item. Longer ones must be constants, in memory.
 const MAX_SELECTED: usize = 64;
 
 impl<'p> Elaborator<'p, '_> {
@@ -18,7 +18,10 @@ impl<'p> Elaborator<'p, '_> {
 
     /// An expression with its variables and memory not yet read, so that it may be assigned to.
     pub(super) fn place(&mut self, expr: &'p Expr, scope: &Scope<'p>) -> Result<Val<'p>> {
-        self.at(expr.span, |this| this.place_of_kind(&expr.kind, scope))
+        self.at(expr.span, |this| match this.place_of_kind(&expr.kind, scope)? {
+            Val::Constant(index) => this.constant_view(index).map(Val::from),
+            place => Ok(place),
+        })
     }
 
     fn place_of_kind(&mut self, kind: &'p ExprKind, scope: &Scope<'p>) -> Result<Val<'p>> {
@@ -169,6 +172,7 @@ impl<'p> Elaborator<'p, '_> {
         let items = match &owner {
             Val::Vec(items) => items,
             Val::View(view) => return self.subscript_view(view, subscripts, scope),
+            Val::Table(views) => return self.subscript_table(views, subscripts, scope),
             &Val::Slot(local) if self.is_tile(&owner) => {
                 let view = self.view_of_tile(local, subscripts.len())?;
                 return self.subscript_view(&view, subscripts, scope);
@@ -183,7 +187,10 @@ impl<'p> Elaborator<'p, '_> {
                 let index = self.eval(expr, scope)?;
                 let item = self.at(expr.span, |this| match this.known_integer(&index) {
                     Some(_) => Ok(items[this.count(&index, 0, items.len() - 1)?].clone()),
-                    None => this.index_value(&index).and_then(|index| this.select_item(items, index)),
+                    None => match this.index_value(&index)? {
+                        index if items.len() > MAX_SELECTED => this.look_up(&owner, index),
+                        index => this.select_item(items, index),
+                    },
                 })?;
                 return self.subscripted(item, rest, scope);
             }
@@ -205,10 +212,6 @@ impl<'p> Elaborator<'p, '_> {
     }
 
     fn select_item(&mut self, items: &[Val<'p>], index: Value) -> Result<Val<'p>> {
-        if items.len() > MAX_SELECTED {
-            return self
-                .fail(format!("a vector of more than {MAX_SELECTED} needs an index known at compile time"));
-        }
         let mut chosen = self.read(&items[0])?;
         for (position, item) in items.iter().enumerate().skip(1) {
             let here = self.compare(Compare::Eq, &Val::Run(index), &Val::Int(position as i128))?;

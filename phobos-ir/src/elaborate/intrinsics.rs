@@ -212,7 +212,8 @@ impl<'p> Elaborator<'p, '_> {
     fn grid_barrier_state(&mut self) -> Result<Val<'p>> {
         let (contract, words) = (&mut self.ir.kernel.contract, Contract::GRID_STATE_BYTES as u32 / 4);
         if !std::mem::replace(&mut contract.grid_barrier, true) {
-            let kind = ParameterKind::Tensor { dims: vec![Dim::Fixed(words)], written: true };
+            let kind =
+                ParameterKind::Tensor { dims: vec![Dim::Fixed(words)], written: true, row_stride: None };
             contract.parameters.push(Parameter { name: GRID_STATE.to_owned(), element: Scalar::U32, kind });
         }
         let last = Base::Tensor(contract.parameters.len() - 1);

@@ -10,12 +10,14 @@ mod builtins;
 mod calls;
 mod choices;
 mod control;
+mod debugging;
 mod expressions;
 mod hopper;
 mod intrinsics;
 mod names;
 mod signature;
 mod statements;
+mod tables;
 mod tiles;
 mod types;
 mod value;
@@ -27,6 +29,7 @@ use std::collections::HashMap;
 pub(crate) use self::choices::Configuration;
 use self::value::Val;
 use crate::ir::{self, Builder};
+use crate::passes::size::MAX_VALUES;
 use crate::program::Program;
 use crate::syntax::ast;
 use crate::{Chip, Contract, Diagnostic, Span};
@@ -34,8 +37,7 @@ use crate::{Chip, Contract, Diagnostic, Span};
 type Result<T> = std::result::Result<T, Diagnostic>;
 
 /// Limits that stop a runaway unroll or recursion, far above what a real kernel needs.
-const MAX_STEPS: usize = 10_000_000;
-const MAX_VALUES: usize = 500_000;
+const MAX_STEPS: usize = 2_000_000;
 const MAX_DEPTH: usize = 2048;
 const MAX_VECTOR: usize = 65_536;
 
@@ -44,6 +46,7 @@ pub(crate) fn kernel(program: &Program, source: &ast::Kernel, chip: Chip) -> Res
         let scope = elaborator.signature(source)?;
         elaborator.block(&source.body, scope).map(drop)
     })?;
+    tables::refuse_writes(&kernel)?;
     Ok(kernel)
 }
 
@@ -82,6 +85,9 @@ fn elaborate<'p, T>(
         locals: ir::Arena::default(),
         shared: ir::Arena::default(),
         labels: ir::Arena::default(),
+        constants: Vec::new(),
+        switches: program.switches,
+        tally: ir::Tally::default(),
         sources: program.sources.clone(),
         span: source.name.span,
     };
@@ -89,12 +95,14 @@ fn elaborate<'p, T>(
         program,
         ir: Builder::new(&mut kernel),
         globals: HashMap::new(),
+        tabulated: HashMap::new(),
         variables: variables::Variables::default(),
         frame: control::Frame::default(),
         steps: 0,
         depth: 0,
     };
     let result = work(&mut elaborator)?;
+    log::debug!("checked kernel `{}` in {} of {MAX_STEPS} steps", source.name.text, elaborator.steps);
     elaborator.ir.finish();
     Ok((kernel, result))
 }
@@ -104,6 +112,8 @@ struct Elaborator<'p, 'k> {
     ir: Builder<'k>,
     /// Constants by module and item. `None` marks one that is being computed.
     globals: HashMap<(usize, usize), Option<Val<'p>>>,
+    /// The vectors that have become constants in memory, by address. Each is held so that this stays its own.
+    tabulated: HashMap<*const Val<'p>, (Val<'p>, usize)>,
     variables: variables::Variables,
     frame: control::Frame<'p>,
     steps: usize,
@@ -127,9 +137,17 @@ impl Elaborator<'_, '_> {
         Ok(())
     }
 
-    /// Does `work` one level deeper, with `span` as the place of its errors and instructions.
+    fn is_standard(&self, span: Span) -> bool {
+        self.program.modules[span.file as usize].standard
+    }
+
+    /// Does `work` one level deeper, with `span` as the place of its errors and instructions. Those of the
+    /// standard library are placed at the call.
     fn at<T>(&mut self, span: Span, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let outer = std::mem::replace(&mut self.ir.span, span);
+        let outer = self.ir.span;
+        if !self.is_standard(span) {
+            self.ir.span = span;
+        }
         self.spend(1)?;
         self.depth += 1;
         if self.depth > MAX_DEPTH {

@@ -1,17 +1,43 @@
 //! Finds what a name or a member stands for.
 
+use super::calls::COLLECTIVES;
 use super::value::{Scope, Ty, Val};
 use super::{Elaborator, Result, builtins};
 use crate::Feature;
 use crate::ir::{Context, LANES, Scalar};
-use crate::program::Setting;
+use crate::program::{STANDARD_LIBRARY, Setting};
 use crate::syntax::ast::Item;
+use crate::syntax::hints;
 
 const META_TYPES: [&str; 5] = ["int", "type", "fn", "module", "any"];
 
 impl<'p> Elaborator<'p, '_> {
     pub(super) fn lookup(&mut self, name: &'p str, scope: &Scope<'p>) -> Result<Val<'p>> {
-        self.find(name, scope)?.map_or_else(|| self.fail(format!("`{name}` is not defined")), Ok)
+        let found = self.find(name, scope)?;
+        found.map_or_else(|| self.fail(format!("`{name}` is not defined{}", self.advice(name, scope))), Ok)
+    }
+
+    /// What may have been meant by a name that is not defined.
+    fn advice(&self, name: &str, scope: &Scope<'p>) -> String {
+        if COLLECTIVES.contains(&name) {
+            return format!(" by itself; write `{name}<over ctx.lane>(x)` or `{name}<over ctx.thread>(x)`");
+        }
+        let heads = [format!("\nfn {name}("), format!("\nfn {name}<"), format!("\nrecord {name} ")];
+        if let Some((file, _)) =
+            STANDARD_LIBRARY.iter().find(|(_, text)| heads.iter().any(|head| text.contains(head)))
+        {
+            return format!("; add `import \"{file}\"`");
+        }
+        let modules = &self.program.modules;
+        let visible = modules[scope.module].imports.iter().chain([&scope.module, &self.program.prelude]);
+        let items = visible.flat_map(|&module| modules[module].items.keys().map(String::as_str));
+        let builtin =
+            builtins::names().chain(Scalar::NAMEABLE.map(Scalar::name)).chain(["ctx", "chip", "INFINITY"]);
+        hints::foreign(name)
+            .or_else(|| hints::near(name, scope.bindings().map(|(bound, _)| bound)))
+            .or_else(|| hints::near(name, items))
+            .or_else(|| hints::near(name, builtin))
+            .unwrap_or_else(|| "; declare it with `let` or `var`, in this block or one around it".to_owned())
     }
 
     /// Looks in the scope, the file, its imports, the prelude and the builtins, in that order.
@@ -59,7 +85,10 @@ impl<'p> Elaborator<'p, '_> {
                 (Some(value), _) => value,
                 (None, Some(default)) => self.eval(default, &scope)?,
                 (None, None) => {
-                    return self.fail(format!("`{}` has no default, so it must be set", name.text));
+                    return self.fail(format!(
+                        "`{0}` has no default, so it must be set, as by `--set {0}=..`",
+                        name.text
+                    ));
                 }
             },
         };
@@ -92,7 +121,40 @@ impl<'p> Elaborator<'p, '_> {
             Val::Namespace(path) => self.context_member(path, name)?,
             _ => None,
         };
-        found.map_or_else(|| self.fail(format!("{} has no member `{name}`", self.describe(owner))), Ok)
+        found.map_or_else(
+            || {
+                self.fail(format!(
+                    "{} has no member `{name}`{}",
+                    self.describe(owner),
+                    self.members(owner, name)
+                ))
+            },
+            Ok,
+        )
+    }
+
+    /// What may have been meant by a member that `owner` lacks.
+    fn members(&self, owner: &Val<'p>, name: &str) -> String {
+        let known: Vec<&str> = match owner {
+            Val::Module(module) => {
+                self.program.modules[*module].file.items.iter().map(|it| &*it.name().text).collect()
+            }
+            Val::Record(record, _) => record.fields.iter().map(|field| &*field.name.text).collect(),
+            Val::Namespace("chip") => Feature::NAMED
+                .iter()
+                .map(|it| it.0)
+                .chain(["block_shared_bytes", "sm_shared_bytes"])
+                .collect(),
+            Val::Namespace("ctx") => {
+                vec!["block", "blocks", "thread", "threads", "warp", "warps", "lane", "lanes"]
+            }
+            Val::Namespace(_) => vec!["x", "y", "z"],
+            Val::View(view) if !view.axes.is_empty() => {
+                return "; a tensor's dimensions are named in its type, and `len` gives the first".to_owned();
+            }
+            _ => return "; there are no methods, so write `f(x)` for `x.f()`".to_owned(),
+        };
+        hints::near(name, known.iter().copied()).unwrap_or_else(|| format!("; it has {}", known.join(", ")))
     }
 
     fn chip_member(&self, name: &str) -> Option<Val<'p>> {

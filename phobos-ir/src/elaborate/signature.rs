@@ -136,14 +136,25 @@ impl<'p> Elaborator<'p, '_> {
                     "a kernel has at most {MAX_PARAMETERS} parameters and dimensions, and none is `var`"
                 ));
             }
-            if let ExprKind::Shaped { kind: Shaped::Tensor, element, dims } = &field.ty.kind {
+            let has_rows = matches!(&field.ty.kind, ExprKind::Shaped { kind: Shaped::Tensor, dims, .. } if dims.len() > 1);
+            if field.row_stride.is_some() && !has_rows {
+                return this.fail("only a tensor of two or more dimensions has a row `stride`");
+            }
+            if let ExprKind::Shaped { kind: shaped @ (Shaped::Tensor | Shaped::Table), element, dims } = &field.ty.kind {
                 let element = this.eval_element(element, scope)?;
                 let (dims, sizes): (Vec<_>, Vec<_>) =
                     this.each(dims, |this, dim| this.dimension(dim, scope, declared))?.into_iter().unzip();
-                let kind = ParameterKind::Tensor { dims, written: false };
+                if *shaped == Shaped::Table {
+                    let kind = ParameterKind::Table { dims, written: false };
+                    this.ir.kernel.contract.parameters.push(Parameter { name, element, kind });
+                    return this.table(index, element, &sizes);
+                }
+                let stride = field.row_stride.as_ref().map(|stride| this.dimension(stride, scope, declared));
+                let (row_stride, stride) = stride.transpose()?.unzip();
+                let kind = ParameterKind::Tensor { dims, written: false, row_stride };
                 this.ir.kernel.contract.parameters.push(Parameter { name, element, kind });
                 let origin = this.ir.address(Base::Tensor(index));
-                return Ok(this.dense_view(origin, element, &sizes)?.into());
+                return Ok(this.strided_view(origin, element, &sizes, stride)?.into());
             }
             match this.eval_type(&field.ty, scope)? {
                 Ty::Run(Type { element, shape: None }) => {
@@ -165,6 +176,7 @@ impl<'p> Elaborator<'p, '_> {
                     })?;
                     Ok(Val::Record(record, fields.into()))
                 }
+                Ty::Meta("int") => this.fail("`int` is known at compile time; a kernel's argument is an `i32`, and its constants come from `param` or @autotune"),
                 other => {
                     this.fail(format!("a kernel takes scalars, tensors and records of them, not `{other}`"))
                 }

@@ -27,7 +27,7 @@ impl<'p> Elaborator<'p, '_> {
             StatementKind::Const(binding) => scope.bind(&binding.name.text, self.constant(binding, scope)?),
             StatementKind::Var(binding) => {
                 let value = self.initial_value(binding, scope)?;
-                let value = self.operand(&value)?;
+                let value = self.at(binding.value.span, |this| this.operand(&value))?;
                 scope.bind(&binding.name.text, self.variable(&binding.name.text, &value)?);
             }
             StatementKind::Shared { name, ty } => scope.bind(&name.text, self.shared(&name.text, ty, scope)?),
@@ -63,7 +63,9 @@ impl<'p> Elaborator<'p, '_> {
             StatementKind::Expr(expr @ Expr { kind: ExprKind::Call { .. }, .. }) => {
                 _ = self.eval(expr, scope)?
             }
-            StatementKind::Expr(_) => return self.fail("this expression has no effect"),
+            StatementKind::Expr(_) => {
+                return self.fail("this expression has no effect; assign it, or `return` it");
+            }
         }
         Ok(Flow::Continues)
     }
@@ -78,13 +80,20 @@ impl<'p> Elaborator<'p, '_> {
     }
 
     pub(super) fn constant(&mut self, binding: &'p Binding, scope: &Scope<'p>) -> Result<Val<'p>> {
+        if let Some(ExprKind::Shaped { kind: Shaped::Tensor, element, dims }) =
+            binding.ty.as_ref().map(|ty| &ty.kind)
+        {
+            return self.constant_tensor(element, dims, &binding.value, scope);
+        }
         let value = self.initial_value(binding, scope)?;
         let unknown = |this: &Self, leaf: &Val| match *leaf {
             Val::Run(value) => this.ir.kernel.values[value].constant.is_none(),
             _ => matches!(leaf, Val::View(_)),
         };
         if self.any_leaf(&value, unknown)? {
-            return self.at(binding.value.span, |this| this.fail("this is not known at compile time"));
+            return self.at(binding.value.span, |this| {
+                this.fail("this is not known at compile time; name it with `let`")
+            });
         }
         Ok(value)
     }

@@ -4,7 +4,8 @@ use super::types::widens;
 use super::value::Val;
 use super::views::{Axis, View};
 use super::{Elaborator, Result};
-use crate::ir::{Binary, Op, Scalar, Shape, TileView, Type, Value};
+use crate::GridSize;
+use crate::ir::{Binary, Compare, Context, Op, Scalar, Shape, TileView, Type, Value};
 
 impl<'p> Elaborator<'p, '_> {
     /// A view as the op, args and type of a tile access.
@@ -13,9 +14,19 @@ impl<'p> Elaborator<'p, '_> {
         let (zero, one) = (self.ir.int(Scalar::I32, 0), self.ir.int(Scalar::I32, 1));
         let stride = self.ir.int(view.origin.place.base.offset_type(), 0);
         let only_row = Axis { stride, start: zero, length: one, limit: one };
-        let (rows, columns) =
+        let (mut rows, columns) =
             (if view.axes.len() == 2 { view.axes[0] } else { only_row }, view.axes[view.axes.len() - 1]);
-        let masked = [rows, columns].map(|axis| !self.stays_inside(axis));
+        let mut masked = [rows, columns].map(|axis| !self.stays_inside(axis));
+        // Where an index is outside the tensor, the matrix has no rows.
+        for &(axis, index) in &view.indexed {
+            let start = self.ir.binary(Binary::Add, axis.start, index);
+            if !self.stays_inside(Axis { start, length: one, ..axis }) && !self.is_block_of(start, axis.limit)
+            {
+                let [start, limit] = [start, axis.limit].map(|value| self.ir.convert(value, Scalar::U32));
+                let inside = self.ir.compare(Compare::Lt, start, limit);
+                (rows.limit, masked[0]) = (self.ir.select(inside, rows.limit, zero), true);
+            }
+        }
         let args = vec![
             view.origin.offset,
             rows.stride,
@@ -28,6 +39,16 @@ impl<'p> Elaborator<'p, '_> {
         Ok((TileView { place: view.origin.place, masked }, args, ty))
     }
 
+    /// Whether `index` is the block's, along an axis where `@grid` has `limit` blocks.
+    fn is_block_of(&self, index: Value, limit: Value) -> bool {
+        match (self.ir.origin(index), self.ir.origin(limit), &self.ir.kernel.contract.grid) {
+            (Some((&Op::Context(Context::Block(axis)), _)), Some((&Op::Extent(extent), _)), Some(grid)) => {
+                grid[axis] == GridSize::Extent(extent)
+            }
+            _ => false,
+        }
+    }
+
     /// Whether constants or `@aligned` say that a window does not cross the tensor's edge.
     fn stays_inside(&self, axis: Axis) -> bool {
         let length = self.ir.known(axis.length).unwrap_or(1);
@@ -38,7 +59,7 @@ impl<'p> Elaborator<'p, '_> {
         let promised = i128::from(self.ir.kernel.contract.extents[extent].multiple_of);
         let on_boundary = length.count_ones() == 1
             && u32::from(self.ir.kernel.values[axis.start].zero_bits) >= length.trailing_zeros();
-        promised > 1 && promised % length == 0 && on_boundary
+        promised > 1 && length > 1 && promised % length == 0 && on_boundary
     }
 
     pub(super) fn load_tile(&mut self, view: &View) -> Result<Value> {
@@ -98,6 +119,59 @@ impl<'p> Elaborator<'p, '_> {
         Ok(tile)
     }
 
+    /// Running sums along a thread's vector, a slice with one axis, or an axis of a tile.
+    pub(super) fn cumsum(&mut self, values: &Val<'p>, axis: usize) -> Result<Val<'p>> {
+        let across = axis == 1 || matches!(values, Val::View(view) if view.axes.len() == 1);
+        let mut values = self.operand(values)?;
+        if axis == 0 && matches!(values, Val::Vec(_)) {
+            return self.call_prelude("cumsum_of_vector", &[values]);
+        }
+        if across {
+            values = self.transpose(&values)?;
+        }
+        let (tile, _) = self.tile(&values)?;
+        let element = self.ir.ty(tile).element;
+        let wide = self.ir.convert(tile, if widens(element, Scalar::F32) { Scalar::F32 } else { element });
+        let sums = self.call_prelude("cumsum_of_tile", &[Val::Run(wide)])?;
+        let sums = self.narrowed(&sums, element)?;
+        if across { self.transpose(&sums) } else { Ok(sums) }
+    }
+
+    pub(super) fn gather(&mut self, source: &Val<'p>, indices: &[Val<'p>]) -> Result<Val<'p>> {
+        let is_whole = |axis: &Axis| self.ir.known(axis.start) == Some(0) && axis.length == axis.limit;
+        let view = match source {
+            // A slice of known size is read as a tile, so that it is masked like one.
+            Val::View(view)
+                if (view.axes.iter().all(is_whole) && view.indexed.is_empty())
+                    || self.known_lengths(view).is_err() =>
+            {
+                View::clone(view)
+            }
+            _ => {
+                let (tile, _) = self.tile(source)?;
+                let local = self.ir.local("source", self.ir.ty(tile));
+                self.ir.set(local, tile);
+                self.view_of_tile(local, indices.len())?
+            }
+        };
+        if view.axes.len() != indices.len() {
+            return self.fail(format!(
+                "`gather` takes indices for each axis of `{}`, and here are {}",
+                self.view_type_name(&view),
+                indices.len()
+            ));
+        }
+        let mut args = vec![Val::from(view)];
+        for index in indices {
+            let (tile, _) = self.tile(index)?;
+            if !self.ir.ty(tile).element.is_integer() {
+                return self.mismatch("a tile of integers", index);
+            }
+            args.push(Val::Run(tile));
+        }
+        self.call_prelude(if indices.len() == 1 { "gather_from_row" } else { "gather_from_matrix" }, &args)
+    }
+
     /// `iota(length)`, or `iota(rows, columns, axis)`.
     pub(super) fn iota(&mut self, args: &[Val<'p>]) -> Result<Val<'p>> {
         let (sizes, axis) = match args {
@@ -114,14 +188,20 @@ impl<'p> Elaborator<'p, '_> {
         let ((a, [rows, depth]), (b, shape)) = (self.tile(a)?, self.tile(b)?);
         let (other_depth, columns) = if transposed { (shape[1], shape[0]) } else { (shape[0], shape[1]) };
         if depth != other_depth {
-            return self
-                .fail(format!("the inner dimensions of this product differ: {depth} and {other_depth}"));
+            return self.fail(format!(
+                "the inner dimensions of this product differ: {depth} and {other_depth}; {}",
+                if transposed {
+                    "`dot_t` takes [m, k] and [n, k]"
+                } else {
+                    "`dot` takes [m, k] and [k, n], and `dot_t` [m, k] and [n, k]"
+                }
+            ));
         }
         let (left, right) = (self.ir.ty(a).element, self.ir.ty(b).element);
         let element = if widens(left, right) { right } else { left };
         let sums = [Scalar::F32, Scalar::F64, Scalar::I32].into_iter().find(|&sums| widens(element, sums));
         let Some(sums) = sums.filter(|_| widens(right, element)) else {
-            return self.fail(format!("cannot multiply tiles of `{left}` and `{right}`"));
+            return self.fail(format!("cannot multiply tiles of `{left}` and `{right}`; cast one of them"));
         };
         let ty = self.tile_type(sums, &[rows as usize, columns as usize])?;
         let args =

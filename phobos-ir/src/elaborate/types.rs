@@ -66,8 +66,10 @@ impl<'p> Elaborator<'p, '_> {
         scope: &Scope<'p>,
     ) -> Result<Ty<'p>> {
         let most = if kind == Shaped::Vec { MAX_VECTOR } else { MAX_TILE };
-        if kind == Shaped::Tensor {
-            return self.fail("a tensor type belongs on a parameter or a `shared`, or after `as`");
+        match kind {
+            Shaped::Tensor => return self.fail("a tensor type belongs on a parameter, a `shared` or a `const`, or after `as`; a `var` holds a `tile` or a `vec`"),
+            Shaped::Table => return self.fail("a table type belongs on a kernel's parameter; a function takes it as `any`"),
+            Shaped::Vec | Shaped::Tile => {}
         }
         let sizes = self.each(dims, |this, dim| this.eval_count(dim, scope, 1, most))?;
         if kind == Shaped::Tile {
@@ -122,6 +124,7 @@ impl<'p> Elaborator<'p, '_> {
             Val::Nothing => "nothing".to_owned(),
             Val::Int(number) => format!("the number {number}"),
             Val::Float(number) => format!("the number {number:?}"),
+            Val::Table(_) => "a table of addresses".to_owned(),
             Val::Text(_) => "a string".to_owned(),
             Val::View(view) => format!("`{}`", self.view_type_name(view)),
             Val::Type(ty) => format!("the type `{ty}`"),
@@ -180,11 +183,30 @@ impl<'p> Elaborator<'p, '_> {
                 return self.coerce_run(&loaded, ty);
             }
             Val::Run(given) if widens(self.ir.ty(given).element, element) => self.ir.convert(given, element),
+            Val::Run(_) | Val::Int(_) | Val::Float(_) | Val::Bool(_) => {
+                let remedy = match (element, value) {
+                    (Scalar::Bool, _) => "compare it, as in `x != 0`".to_owned(),
+                    (_, Val::Float(_)) => {
+                        "cast the integer that it meets, as in `f32(n)`, or start a variable at `0.0`"
+                            .to_owned()
+                    }
+                    _ => format!("convert it with `{element}(..)`"),
+                };
+                return self.fail(format!("expected `{ty}`, found {}; {remedy}", self.describe(value)));
+            }
             _ => return self.mismatch(&format!("`{ty}`"), value),
         };
         match (self.ir.ty(given).shape, ty.shape) {
             (None, _) => {}
             (Some(from), Some(to)) if (0..2).all(|axis| from[axis] == to[axis] || from[axis] == 1) => {}
+            (_, None) => {
+                let remedy = if element == Scalar::Bool {
+                    "choose element by element with `where`"
+                } else {
+                    "reduce it with `sum` or `max`, or use a tile here"
+                };
+                return self.fail(format!("expected one `{ty}`, found {}; {remedy}", self.describe(value)));
+            }
             _ => return self.mismatch(&format!("`{ty}`"), value),
         }
         Ok(self.ir.emit(Op::Broadcast, &[given], ty))
@@ -265,7 +287,7 @@ impl<'p> Elaborator<'p, '_> {
     /// `value as ty`, for scalars and vectors of one size in bytes, or tiles of one element size.
     pub(super) fn reinterpret(&mut self, value: &Val<'p>, ty: &Ty<'p>) -> Result<Val<'p>> {
         let refuse = |this: &Self| {
-            this.fail(format!("cannot read {} as `{ty}`: their sizes differ", this.describe(value)))
+            this.fail(format!("cannot read {} as `{ty}`: their sizes differ; `as` keeps the bits, and a cast such as `f32(x)` keeps the value", this.describe(value)))
         };
         let (&Ty::Run(to), count) = ty.flattened() else {
             return self.fail(format!("nothing can be read as `{ty}`"));

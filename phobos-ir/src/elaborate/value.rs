@@ -24,6 +24,10 @@ pub(super) enum Val<'p> {
     Vec(Rc<[Val<'p>]>),
     Record(&'p ast::Record, Rc<[Val<'p>]>),
     View(Rc<View>),
+    /// One of the kernel's constants in memory. Naming it gives a view.
+    Constant(usize),
+    /// A `table` parameter: the addresses, and the tensor that would lie at address 0.
+    Table(Rc<[View; 2]>),
     Type(Ty<'p>),
     Function(&'p ast::Function, Scope<'p>),
     Builtin(&'p str),

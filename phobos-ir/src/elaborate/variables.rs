@@ -144,7 +144,7 @@ impl<'p> Elaborator<'p, '_> {
                 })?;
                 Ok(())
             }
-            _ => self.fail("this cannot be assigned to; declare it with `var`"),
+            _ => self.fail("a `let`, a constant or a parameter cannot be assigned to; declare it with `var`"),
         }
     }
 

@@ -16,6 +16,8 @@ pub(super) struct View {
     /// The element whose index is 0 on each remaining axis of the tensor, not of the window.
     pub origin: Address,
     pub axes: Vec<Axis>,
+    /// The axes that an index has removed, each with that index.
+    pub indexed: Vec<(Axis, Value)>,
     /// The tile variable that this is a part of.
     pub of_tile: Option<Local>,
 }
@@ -42,6 +44,17 @@ pub(super) type Explicit = Option<Access>;
 impl<'p> Elaborator<'p, '_> {
     /// A whole row-major tensor at `origin`.
     pub(super) fn dense_view(&mut self, origin: Address, element: Scalar, sizes: &[Val<'p>]) -> Result<View> {
+        self.strided_view(origin, element, sizes, None)
+    }
+
+    /// As [`Self::dense_view`], with rows that start `row_stride` elements apart.
+    pub(super) fn strided_view(
+        &mut self,
+        origin: Address,
+        element: Scalar,
+        sizes: &[Val<'p>],
+        mut row_stride: Option<Val<'p>>,
+    ) -> Result<View> {
         if sizes.len() > MAX_AXES {
             return self.fail(format!("a tensor has at most {MAX_AXES} dimensions"));
         }
@@ -51,10 +64,11 @@ impl<'p> Elaborator<'p, '_> {
         for size in sizes.iter().rev() {
             let limit = self.coerce_run(size, Scalar::I32)?;
             axes.insert(0, Axis { stride, start: self.ir.int(Scalar::I32, 0), length: limit, limit });
-            let count = self.ir.convert(limit, offsets);
+            let count = row_stride.take().map_or(Ok(limit), |count| self.coerce_run(&count, Scalar::I32))?;
+            let count = self.ir.convert(count, offsets);
             stride = self.ir.binary(Binary::Mul, stride, count);
         }
-        Ok(View { element, origin, axes, of_tile: None })
+        Ok(View { element, origin, axes, indexed: Vec::new(), of_tile: None })
     }
 
     /// Lane code reaches a tile through shared memory, so indexing one gives it a home there.
@@ -81,6 +95,9 @@ impl<'p> Elaborator<'p, '_> {
     pub(super) fn index_value(&mut self, index: &Val<'p>) -> Result<Value> {
         match self.type_of(index) {
             Ty::Run(Type { element, shape: None }) if element.is_integer() => self.materialize(index),
+            _ if self.is_tile(index) => {
+                self.fail("a tile is no subscript; read at its positions with `gather(source, indices)`")
+            }
             _ => self.mismatch("an integer", index),
         }
     }
@@ -102,12 +119,12 @@ impl<'p> Elaborator<'p, '_> {
     ) -> Result<Val<'p>> {
         if subscripts.len() > view.axes.len() {
             return self.fail(format!(
-                "`{}` cannot take {} subscripts",
+                "`{}` takes one subscript for each of its dimensions, or fewer, and here are {}",
                 self.view_type_name(view),
                 subscripts.len()
             ));
         }
-        let mut narrowed = View { axes: Vec::new(), ..view.clone() };
+        let (mut narrowed, mut kept) = (view.clone(), 0);
         for (subscript, &axis) in subscripts.iter().zip(&view.axes) {
             let (first, length) = match subscript {
                 Subscript::Index(expr) => {
@@ -119,8 +136,7 @@ impl<'p> Elaborator<'p, '_> {
                             this.fail(format!("index {at} is outside an axis of {length}"))
                         });
                     }
-                    let start = self.ir.advance(narrowed.origin, axis.start, axis.stride);
-                    narrowed.origin = self.ir.advance(start, index, axis.stride);
+                    narrowed = self.index_view(&narrowed, kept, index);
                     continue;
                 }
                 Subscript::Run(first, length) => {
@@ -133,14 +149,21 @@ impl<'p> Elaborator<'p, '_> {
                     (first, self.distance(first, end))
                 }
             };
-            narrowed.axes.push(Axis {
-                start: self.ir.binary(Binary::Add, axis.start, first),
-                length,
-                ..axis
-            });
+            narrowed.axes[kept] =
+                Axis { start: self.ir.binary(Binary::Add, axis.start, first), length, ..axis };
+            kept += 1;
         }
-        narrowed.axes.extend(&view.axes[subscripts.len()..]);
         Ok(narrowed.into())
+    }
+
+    /// The part of a view at `index` along the axis in this position.
+    pub(super) fn index_view(&mut self, view: &View, position: usize, index: Value) -> View {
+        let mut view = view.clone();
+        let axis = view.axes.remove(position);
+        let start = self.ir.advance(view.origin, axis.start, axis.stride);
+        view.origin = self.ir.advance(start, index, axis.stride);
+        view.indexed.push((axis, index));
+        view
     }
 
     /// `end - first`, which is a constant in `A[i : i + 8]` and in `A[i * 8 : (i + 1) * 8]`.
@@ -183,7 +206,8 @@ impl<'p> Elaborator<'p, '_> {
         match view.axes.iter().map(known).collect::<Option<Vec<usize>>>() {
             Some(lengths) if !lengths.contains(&0) => Ok(lengths),
             _ => self.fail(
-                "a slice that is read or written needs a positive length that is known at compile time",
+                "a slice that is read or written needs a positive length that is known at compile time; loop over \
+                 pieces of one size, as in `x[first :+ 128]`, which is masked at the tensor's edge",
             ),
         }
     }
@@ -229,8 +253,8 @@ impl<'p> Elaborator<'p, '_> {
     fn access(&self, view: &View, explicit: Explicit) -> Result<Access> {
         match (explicit, view.origin.place.base) {
             (None | Some(Access::Plain), _) => Ok(Access::Plain),
-            (Some(access), Base::Tensor(_)) => Ok(access),
             (Some(_), Base::Shared(_)) => self.fail("shared memory takes no cache or ordering option"),
+            (Some(access), _) => Ok(access),
         }
     }
 

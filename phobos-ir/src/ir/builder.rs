@@ -3,7 +3,7 @@
 //! Constants fold, identities vanish, a pure op is emitted once in a scope, and each integer keeps
 //! track of the power of two that divides it, which is what decides the width of a load.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::*;
 use crate::{Chip, Feature};
@@ -30,16 +30,23 @@ pub struct Builder<'k> {
     pub span: Span,
     current: OpenBlock,
     outer: Vec<OpenBlock>,
-    visible: HashMap<Computation, Vec<Value>>,
+    visible: FxHashMap<Computation, Vec<Value>>,
     /// For the results of pure ops: the op, its args, and which result this is.
-    origins: HashMap<Value, (Op, Vec<Value>, usize)>,
+    origins: FxHashMap<Value, (Op, Vec<Value>, usize)>,
 }
 
 impl<'k> Builder<'k> {
     /// Starts a new body for `kernel`. Values, locals and buffers that it already has stay valid.
     pub fn new(kernel: &'k mut Kernel) -> Self {
         let (span, current) = (kernel.span, OpenBlock::default());
-        Self { kernel, span, current, outer: Vec::new(), visible: HashMap::new(), origins: HashMap::new() }
+        Self {
+            kernel,
+            span,
+            current,
+            outer: Vec::new(),
+            visible: FxHashMap::default(),
+            origins: FxHashMap::default(),
+        }
     }
 
     /// Makes what was emitted the kernel's body.
@@ -346,8 +353,8 @@ impl<'k> Builder<'k> {
     /// The largest power of two, up to 16, that is known to divide the address.
     pub fn alignment(&self, address: Address) -> u32 {
         let base = match address.place.base {
-            Base::Tensor(_) => crate::contract::TENSOR_ALIGNMENT as u32,
             Base::Shared(buffer) => self.kernel.shared[buffer].alignment,
+            _ => crate::contract::TENSOR_ALIGNMENT as u32,
         };
         let known = u32::from(self.kernel.values[address.offset].zero_bits);
         1 << known.min(address.place.displacement.trailing_zeros()).min(base.trailing_zeros()).min(4)

@@ -11,6 +11,7 @@ mod fold;
 mod ops;
 mod print;
 mod query;
+mod report;
 mod types;
 mod verify;
 
@@ -19,6 +20,7 @@ use std::sync::Arc;
 pub use arena::{Arena, Handle, Label, Local, Shared, Value};
 pub use builder::{Address, Builder};
 pub use ops::*;
+pub use report::Tally;
 pub use types::{Scalar, Shape, Type};
 pub use verify::{Level, verify};
 
@@ -66,6 +68,23 @@ pub struct SharedInfo {
     pub span: Span,
 }
 
+/// A read-only tensor in global memory, which is part of the kernel's code.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Constant {
+    pub element: Scalar,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+/// How a request wants its kernel compiled. None of it changes the values that the kernel computes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Switches {
+    pub line_info: bool,
+    pub no_pipelining: bool,
+    pub no_barrier_elision: bool,
+    pub no_shared_reuse: bool,
+}
+
 /// What a kernel's attributes ask for, beyond its [`Contract`].
 #[derive(Clone, Debug, Default)]
 pub struct Attributes {
@@ -88,6 +107,9 @@ pub struct Kernel {
     pub locals: Arena<Local, LocalInfo>,
     pub shared: Arena<Shared, SharedInfo>,
     pub labels: Arena<Label, ()>,
+    pub constants: Vec<Constant>,
+    pub switches: Switches,
+    pub tally: Tally,
     pub sources: Arc<Sources>,
     /// The kernel's name in its source.
     pub span: Span,

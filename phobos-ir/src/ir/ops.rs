@@ -178,6 +178,11 @@ pub enum Op {
     /// Lets the next launch start, once every block has said so or ended.
     AllowNext,
 
+    /// `T.. ->`: writes a line of these texts, with an `i64`, `u64` or `f64` between each two.
+    Print(Vec<String>),
+    /// Ends the launch with a failed assertion that has this message.
+    Fail(String),
+
     /// `bool ->`, with a block for true and one for false.
     If,
     /// Runs its block once.
@@ -233,7 +238,8 @@ pub enum Context {
 }
 
 /// `Neg` and `Abs` take any number, `Not` integers and `bool`, and `CountOnes` and `LeadingZeros`
-/// 32-bit integers. The rest take `f32` alone, and from `Exp2` on are the chip's approximations.
+/// 32-bit integers. Rounding and `Sqrt` take `f32` and `f64`. From `Exp2` on they are the chip's
+/// approximations, for `f32` alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unary {
     Neg,
@@ -290,6 +296,10 @@ pub enum Base {
     /// grid barrier's state.
     Tensor(usize),
     Shared(Shared),
+    /// The kernel's [`Constant`](super::Constant) of this index.
+    Constant(usize),
+    /// Any tensor that the contract's table parameter of this index lists. The offset is a whole address.
+    Entry(usize),
 }
 
 /// The part of an address that is known at compile time.
@@ -430,7 +440,7 @@ impl Base {
     /// The type of an offset from this base.
     pub fn offset_type(self) -> Scalar {
         match self {
-            Base::Tensor(_) => Scalar::I64,
+            Base::Tensor(_) | Base::Constant(_) | Base::Entry(_) => Scalar::I64,
             Base::Shared(_) => Scalar::I32,
         }
     }

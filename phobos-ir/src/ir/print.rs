@@ -12,14 +12,24 @@ use crate::{Dim, ParameterKind};
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let contract = &self.contract;
+        let size = |dim: &Dim| match *dim {
+            Dim::Fixed(size) => size.to_string(),
+            Dim::Extent(index) => contract.extents[index].name.clone(),
+        };
         let parameters = contract.parameters.iter().map(|parameter| match &parameter.kind {
             ParameterKind::Scalar => format!("{}: {}", parameter.name, parameter.element),
-            ParameterKind::Tensor { dims, .. } => {
-                let dims = list(dims.iter().map(|dim| match *dim {
-                    Dim::Fixed(size) => size.to_string(),
-                    Dim::Extent(index) => contract.extents[index].name.clone(),
-                }));
-                format!("{}: tensor<{}>[{dims}]", parameter.name, parameter.element)
+            ParameterKind::Tensor { dims, row_stride, .. } => {
+                let stride =
+                    row_stride.as_ref().map_or(String::new(), |dim| format!(" stride {}", size(dim)));
+                format!(
+                    "{}: tensor<{}>[{}]{stride}",
+                    parameter.name,
+                    parameter.element,
+                    list(dims.iter().map(size))
+                )
+            }
+            ParameterKind::Table { dims, .. } => {
+                format!("{}: table<{}>[{}]", parameter.name, parameter.element, list(dims.iter().map(size)))
             }
         });
         let (name, parameters) = (&contract.name, list(parameters));
@@ -87,6 +97,8 @@ impl Printer<'_> {
     fn base(&self, base: Base) -> String {
         match base {
             Base::Tensor(index) => self.kernel.contract.tensor_name(index).to_owned(),
+            Base::Entry(index) => format!("*{}", self.kernel.contract.parameters[index].name),
+            Base::Constant(index) => format!("constant{index}"),
             Base::Shared(buffer) => format!("@{}.{}", self.kernel.shared[buffer].name, buffer.index()),
         }
     }
@@ -153,6 +165,8 @@ impl Printer<'_> {
             }
             Op::Touch(uses) => settings
                 .extend(uses.iter().map(|it| format!("{} {}", snake_case(&it.usage), self.base(it.base)))),
+            Op::Print(texts) => settings.push(format!("{:?}", texts.join("{}"))),
+            Op::Fail(message) => settings.push(format!("{message:?}")),
             Op::Iota(axis) => settings.push(format!("axis {axis}")),
             Op::Reduce(how, axis) => settings.extend([snake_case(how), format!("axis {axis}")]),
             _ => {}

@@ -40,7 +40,7 @@ impl Op {
     pub(crate) fn buffers(&self) -> impl Iterator<Item = Shared> + use<> {
         self.places().filter_map(|place| match place.base {
             Base::Shared(buffer) => Some(buffer),
-            Base::Tensor(_) => None,
+            _ => None,
         })
     }
 

@@ -133,10 +133,15 @@ impl Verifier<'_> {
                     let kind = contract.parameters.get(index).map(|parameter| &parameter.kind);
                     let is_state = contract.grid_barrier && index == contract.parameters.len();
                     require(
-                        is_state || matches!(kind, Some(ParameterKind::Tensor { .. })),
+                        is_state || kind.is_some_and(|kind| *kind != ParameterKind::Scalar),
                         "names no tensor",
                     )?;
                 }
+                Base::Entry(index) => {
+                    let kind = self.kernel.contract.parameters.get(index).map(|parameter| &parameter.kind);
+                    require(matches!(kind, Some(ParameterKind::Table { .. })), "names no table")?;
+                }
+                Base::Constant(index) => require(index < self.kernel.constants.len(), "names no constant")?,
                 Base::Shared(buffer) => {
                     require(buffer.index() < self.kernel.shared.len(), "names no buffer")?;
                     let SharedInfo { bytes, alignment, offset, .. } = self.kernel.shared[buffer];
@@ -241,7 +246,10 @@ impl Verifier<'_> {
             (Op::WgmmaFence { .. }, words, []) => all(words, U32) && accumulators(),
             (Op::WgmmaWait { .. }, [], []) => accumulators(),
             (Op::Touch(_), [], []) => self.level == Level::Tile,
-            (Op::If, [Bool], []) => true,
+            (Op::Print(texts), values, []) => {
+                texts.len() == values.len() + 1 && values.iter().all(|ty| matches!(ty, I64 | U64 | F64))
+            }
+            (Op::If, [Bool], []) | (Op::Fail(_), [], []) => true,
             (Op::For { .. }, [_, _, _], [index]) => index.is_integer() && all(args, *index),
             (Op::Fence | Op::FenceAsync | Op::SyncWarp | Op::CopyCommit | Op::CopyWait(_), [], []) => true,
             (Op::SetRegisters { .. } | Op::WaitForPrevious | Op::AllowNext, [], []) => true,
@@ -298,6 +306,7 @@ fn unary_takes(op: Unary, ty: Scalar) -> bool {
         Unary::Neg | Unary::Abs => ty != Scalar::Bool,
         Unary::Not => !ty.is_float(),
         Unary::CountOnes | Unary::LeadingZeros => matches!(ty, Scalar::I32 | Scalar::U32),
+        Unary::Floor | Unary::Ceil | Unary::Round | Unary::Sqrt => matches!(ty, Scalar::F32 | Scalar::F64),
         _ => ty == Scalar::F32,
     }
 }

@@ -8,14 +8,23 @@
 
 use std::collections::HashMap;
 
-use crate::ir::{Base, Block, Footprint, Inst, Kernel, Op, Usage};
+use crate::ir::{Base, Block, Footprint, Inst, Kernel, Op, Usage, walk};
 use crate::{Diagnostic, Span};
 
 pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     let mut body = std::mem::take(&mut kernel.body);
+    let is_barrier = |op: &Op| matches!(op, Op::Barrier { .. });
+    let (sites, stated) = (count(&body, |op| matches!(op, Op::Touch(_))), count(&body, is_barrier));
     Placer { kernel }.block(&mut body);
+    (kernel.tally.barrier_sites, kernel.tally.barriers_kept) = (sites, count(&body, is_barrier) - stated);
     kernel.body = body;
     Ok(())
+}
+
+fn count(block: &[Inst], wanted: impl Fn(&Op) -> bool) -> usize {
+    let mut count = 0;
+    walk(block, &mut |inst| count += usize::from(wanted(&inst.op)));
+    count
 }
 
 #[derive(Clone, Default)]
@@ -79,7 +88,8 @@ impl Placer<'_> {
         let mut summary = Summary { end: Paths::start(), ..Summary::default() };
         for mut inst in std::mem::take(block) {
             if let Some(next) = self.inst(&mut inst) {
-                if self.conflict(&summary.end.pending, &next.exposed, true) {
+                let forced = self.kernel.switches.no_barrier_elision && matches!(inst.op, Op::Touch(_));
+                if forced || self.conflict(&summary.end.pending, &next.exposed, true) {
                     block.push(self.barrier(inst.span));
                     summary.end = Paths::default();
                 }

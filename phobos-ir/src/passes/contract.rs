@@ -7,8 +7,9 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     let contract = &mut kernel.contract;
     walk(&kernel.body, &mut |inst| {
         contract.dependent |= inst.op == Op::WaitForPrevious;
-        if let Some(Base::Tensor(index)) = inst.op.written()
-            && let ParameterKind::Tensor { written, .. } = &mut contract.parameters[index].kind
+        if let Some(Base::Tensor(index) | Base::Entry(index)) = inst.op.written()
+            && let ParameterKind::Tensor { written, .. } | ParameterKind::Table { written, .. } =
+                &mut contract.parameters[index].kind
         {
             *written = true;
         }

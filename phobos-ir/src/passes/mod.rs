@@ -8,6 +8,7 @@ mod dead_code;
 mod forward;
 mod fragments;
 mod shared_memory;
+pub(crate) mod size;
 mod tiles;
 mod uniformity;
 
@@ -27,12 +28,16 @@ const PASSES: &[(&str, Pass)] = &[
     ("barriers", barriers::run),
     ("dead code removal", dead_code::run),
     ("the check of fragments in flight", fragments::run),
+    ("the size check", size::run),
     ("the contract", contract::run),
 ];
 
 /// Runs every pass, in order.
 pub fn run(kernel: &mut Kernel, chip: Chip) -> Result<(), Diagnostic> {
     kernel.contract.chip = chip;
+    if kernel.switches.no_pipelining {
+        kernel.attributes.pipeline_depth = Some(1);
+    }
     let print = env::PRINT_PHASES.flag(false);
     for (name, pass) in PASSES {
         pass(kernel)?;

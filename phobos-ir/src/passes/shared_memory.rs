@@ -13,6 +13,9 @@ use crate::ir::{Base, Inst, Kernel, Op, Shared, Usage};
 /// What a block may have without asking the driver for more.
 const DEFAULT_LIMIT: u32 = 48 << 10;
 
+/// Placing a buffer takes a step for each that is in use.
+const MOST_BUFFERS: usize = 2048;
+
 /// Buffers past this many are left out of an error.
 const BUFFERS_SHOWN: usize = 4;
 
@@ -23,6 +26,9 @@ const THROUGHOUT: Lifetime = 0..usize::MAX;
 
 pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     let mut lifetimes = lifetimes(&kernel.body);
+    if kernel.switches.no_shared_reuse {
+        lifetimes.iter_mut().for_each(|(_, lifetime)| *lifetime = THROUGHOUT);
+    }
     // With the strictest alignment first, little is lost to padding.
     lifetimes.sort_by_key(|(buffer, lifetime)| (lifetime.start, Reverse(kernel.shared[*buffer].alignment)));
     // The buffers in use, by rising offset, each with its bytes and the end of its lifetime.
@@ -30,6 +36,11 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     let (mut peak, mut at_peak) = (0, Vec::new());
     for (buffer, lifetime) in lifetimes {
         live.retain(|&(_, _, until)| until > lifetime.start);
+        if live.len() == MOST_BUFFERS {
+            let message =
+                format!("the kernel needs over {MOST_BUFFERS} buffers in shared memory at once; unroll less");
+            return Err(Diagnostic::new(kernel.shared[buffer].span, message));
+        }
         let info = &mut kernel.shared[buffer];
         let (bytes, alignment) = (u64::from(info.bytes), u64::from(info.alignment));
         let (mut offset, mut position) = (0, 0);

@@ -98,6 +98,9 @@ impl Turn<'_, '_> {
     pub fn window(&self, base: Base) -> Window {
         match base {
             Base::Tensor(index) => self.grid.tensors[index],
+            Base::Constant(index) => self.grid.constant(index),
+            // Only an address tells which of a table's tensors is meant.
+            Base::Entry(_) => Window::default(),
             Base::Shared(buffer) => {
                 let buffer = &self.grid.program.kernel.shared[buffer];
                 let (start, bytes) = (buffer.offset as usize, buffer.bytes as usize);
@@ -110,6 +113,8 @@ impl Turn<'_, '_> {
         let kernel = &self.grid.program.kernel;
         match base {
             Base::Tensor(index) => format!("`{}`", kernel.contract.tensor_name(index)),
+            Base::Entry(index) => format!("a tensor of `{}`", kernel.contract.parameters[index].name),
+            Base::Constant(_) => "a constant".to_owned(),
             Base::Shared(buffer) => format!("shared `{}`", kernel.shared[buffer].name),
         }
     }
@@ -127,11 +132,14 @@ impl Turn<'_, '_> {
         bytes: usize,
         alignment: usize,
     ) -> Outcome<Located> {
-        let (window, file) = (self.window(place.base), &self.warp.registers);
+        let (mut window, file) = (self.window(place.base), &self.warp.registers);
         let offsets = match place.base {
-            Base::Tensor(_) => {
-                let offsets = i64::read(file, offset);
-                each(|lane| offsets[lane].wrapping_add(place.displacement))
+            Base::Tensor(_) | Base::Constant(_) | Base::Entry(_) => {
+                let (offsets, mut start) = (i64::read(file, offset), 0);
+                if let (Base::Entry(_), Some(lane)) = (place.base, lanes_of(lanes).next()) {
+                    (window, start) = self.grid.entry(offsets[lane].wrapping_add(place.displacement));
+                }
+                each(|lane| offsets[lane].wrapping_add(place.displacement.wrapping_sub(start)))
             }
             Base::Shared(_) => {
                 let offsets = i32::read(file, offset);

@@ -12,9 +12,10 @@ use super::grid::{Grid, Random};
 use super::lanes::{LANES, Register};
 use super::program::Uniform;
 use super::storage::{Allocation, Storage, find};
-use super::{Function, Settings};
+use super::{Function, Settings, tables};
+use crate::contract::tensor_bytes;
 use crate::device::{DeviceError, Launch, Region, Result};
-use crate::{Contract, Dim, ParameterKind};
+use crate::{Contract, Dim, ParameterKind, Scalar};
 
 pub(super) fn run(
     chain: &[Launch<Function>],
@@ -23,22 +24,22 @@ pub(super) fn run(
     random: &mut Random,
 ) -> Result<()> {
     let mut tensors = chain.iter().map(|launch| windows(launch, memory)).collect::<Result<Vec<_>>>()?;
-    let allocated = memory.len();
     // A cooperative launch is never dependent, so it comes first.
     if chain[0].function().program.kernel.contract.grid_barrier {
         let bytes = Contract::GRID_STATE_BYTES;
         let mut storage = Storage::new(bytes, false);
         storage.overwrite(0..bytes).fill(0);
-        memory.push(Allocation { region: Region::default(), storage, host: None });
-        tensors[0].push(Window { allocation: Some(allocated), start: 0, bytes, may_race: true });
+        tensors[0].push(Window { allocation: Some(memory.len()), start: 0, bytes, may_race: true });
+        memory.push(Allocation::unaddressed(storage));
     }
     let mut written = HashSet::new();
-    for (launch, windows) in chain.iter().zip(&tensors) {
+    for (launch, windows) in chain.iter().zip(&mut tensors) {
         for (window, &writes) in windows.iter().zip(&launch.function().program.writes) {
             let (Some(allocation), range) = (window.allocation, window.range()) else { continue };
             memory[allocation].pull(range.clone());
             written.extend(writes.then_some((allocation, range)));
         }
+        tables::add_windows(launch, windows, memory, &mut written)?;
     }
     for window in tensors.iter_mut().flatten() {
         window.may_race = written.iter().any(|(allocation, range)| {
@@ -51,7 +52,6 @@ pub(super) fn run(
         memory[allocation].push(range);
         memory[allocation].storage.shadow.clear();
     }
-    memory.truncate(allocated);
     outcome
 }
 
@@ -98,22 +98,34 @@ fn run_each(
     Ok(())
 }
 
-fn refusal(launch: &Launch<Function>, cause: &str) -> DeviceError {
+pub(super) fn refusal(launch: &Launch<Function>, cause: &str) -> DeviceError {
     let kernel = &launch.function().program.kernel.contract.name;
     DeviceError::Failed(format!("cannot launch kernel `{kernel}`: {cause}"))
+}
+
+/// The sizes that a launch gives to `dims`.
+pub(super) fn shape(launch: &Launch<Function>, dims: &[Dim]) -> Vec<usize> {
+    let extents = &launch.words()[launch.function().program.kernel.contract.parameters.len()..];
+    let size = |dim: &Dim| match *dim {
+        Dim::Fixed(size) => size as usize,
+        Dim::Extent(index) => extents[index] as usize,
+    };
+    dims.iter().map(size).collect()
 }
 
 /// Each parameter's memory, as far as its shape reaches.
 fn windows(launch: &Launch<Function>, memory: &[Allocation]) -> Result<Vec<Window>> {
     let parameters = &launch.function().program.kernel.contract.parameters;
-    let (addresses, extents) = launch.words().split_at(parameters.len());
-    let size = |dim: &Dim| match *dim {
-        Dim::Fixed(size) => size as usize,
-        Dim::Extent(index) => extents[index] as usize,
-    };
-    let windows = parameters.iter().zip(addresses).map(|(parameter, &address)| {
-        let ParameterKind::Tensor { dims, .. } = &parameter.kind else { return Ok(Window::default()) };
-        let bytes = dims.iter().map(size).fold(parameter.element.bytes() as usize, usize::saturating_mul);
+    let windows = parameters.iter().zip(launch.words()).map(|(parameter, &address)| {
+        let bytes = match &parameter.kind {
+            ParameterKind::Scalar => return Ok(Window::default()),
+            ParameterKind::Tensor { dims, row_stride, .. } => tensor_bytes(
+                parameter.element,
+                &shape(launch, dims),
+                shape(launch, row_stride.as_slice()).pop(),
+            ),
+            ParameterKind::Table { dims, .. } => tensor_bytes(Scalar::U64, &shape(launch, &dims[..1]), None),
+        };
         match find(memory, Region::new(address, bytes)) {
             Some((index, range)) => {
                 Ok(Window { allocation: Some(index), start: range.start, bytes, may_race: false })

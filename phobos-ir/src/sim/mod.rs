@@ -18,6 +18,7 @@ mod fault;
 mod grid;
 mod matrix;
 mod mbarrier;
+mod printing;
 mod queue;
 mod warp;
 mod wgmma;
@@ -27,6 +28,7 @@ mod clock;
 mod pinned;
 mod shadow;
 mod storage;
+mod tables;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -57,6 +59,7 @@ struct Settings {
 pub struct Simulator {
     info: DeviceInfo,
     machine: Arc<Mutex<Machine>>,
+    printed: Arc<Mutex<String>>,
 }
 
 impl Simulator {
@@ -65,7 +68,7 @@ impl Simulator {
         let settings = Settings { multiprocessors: 3, memory_bytes: 4 << 30, step_limit: 1 << 28 };
         let (name, multiprocessors) = (format!("simulated {chip}"), settings.multiprocessors);
         let info = DeviceInfo { name, chip, multiprocessors, simulated: true };
-        Self { info, machine: Arc::new(Mutex::new(Machine::new(settings))) }
+        Self { info, machine: Arc::new(Mutex::new(Machine::new(settings))), printed: Arc::default() }
     }
 
     /// Sets the number of SMs, which is at least 1.
@@ -249,7 +252,7 @@ impl Device for Simulator {
         let program =
             Program::new(kernel).map_err(|error| refuse(kernel.sources.render(&error).to_string()))?;
         Ok(Function {
-            program: Arc::new(program),
+            program: Arc::new(Program { printed: self.printed.clone(), ..program }),
             resources: Resources {
                 blocks_per_sm,
                 resident_blocks: blocks_per_sm.saturating_mul(self.info.multiprocessors),
@@ -291,6 +294,10 @@ impl Device for Simulator {
 
     fn synchronize(&self, stream: &Stream) -> Result<()> {
         self.machine().wait(&stream.0, || false)
+    }
+
+    fn take_printed(&self) -> String {
+        std::mem::take(&mut lock(&self.printed))
     }
 
     fn record(&self, launches: &[Launch<Function>]) -> Result<Graph> {

@@ -4,7 +4,7 @@
 //! Whenever no lane is left active, the warp skips to the end of the innermost block.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::arithmetic::{Arithmetic, Operand, words};
 use super::lanes::{Operands, Routine, Slot};
@@ -74,6 +74,7 @@ pub(super) struct Effect {
     pub args: Vec<Slot>,
     /// For a `Wgmma` or its wait, the accumulators.
     pub results: Vec<Slot>,
+    pub arg_types: Vec<Scalar>,
     /// The type of the results, or else of the last argument.
     pub ty: Scalar,
 }
@@ -97,6 +98,8 @@ pub(super) struct Program {
     pub parked_masks: usize,
     /// For each parameter and the grid barrier's state, whether the kernel may write to it.
     pub writes: Vec<bool>,
+    /// Where `Print` writes.
+    pub printed: Arc<Mutex<String>>,
 }
 
 impl Program {
@@ -118,6 +121,7 @@ impl Program {
             registers: 0,
             parked_masks: 2,
             writes,
+            printed: Arc::default(),
         };
         let (slots, open, span) = (Slots::new(kernel), Vec::new(), kernel.span);
         let mut flattener = Flattener { kernel, program, slots, accumulates, open, span };
@@ -267,7 +271,13 @@ impl Flattener<'_> {
             _ => slots(results),
         };
         self.program.steps.push(Step::Effect(self.program.effects.len() as u32));
-        self.program.effects.push(Effect { op: op.clone(), args: slots(args), results, ty });
+        self.program.effects.push(Effect {
+            op: op.clone(),
+            args: slots(args),
+            arg_types: args.iter().map(|arg| arg.ty).collect(),
+            results,
+            ty,
+        });
     }
 
     fn arithmetic(&mut self) -> Arithmetic<'_> {

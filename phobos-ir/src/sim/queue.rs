@@ -126,9 +126,13 @@ impl Machine {
     }
 
     fn run(&mut self, launches: &[Launch<Function>]) -> Result<()> {
-        launches
+        let lasting = self.allocations.len();
+        let outcome = launches
             .chunk_by(|_, next| next.function().program.kernel.contract.dependent)
-            .try_for_each(|chain| chain::run(chain, &mut self.allocations, self.settings, &mut self.random))
+            .try_for_each(|chain| chain::run(chain, &mut self.allocations, self.settings, &mut self.random));
+        // The launches' constants and grid barriers go with them.
+        self.allocations.truncate(lasting);
+        outcome
     }
 
     fn find(&mut self, region: Region) -> Result<(&mut Allocation, Range<usize>)> {

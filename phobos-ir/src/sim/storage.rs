@@ -62,6 +62,11 @@ pub(super) struct Allocation {
 }
 
 impl Allocation {
+    /// Memory that a launch brings with it, and that no address reaches. It sorts after all other.
+    pub fn unaddressed(storage: Storage) -> Self {
+        Self { region: Region::new(u64::MAX, 0), storage, host: None }
+    }
+
     /// Brings in what the host has written.
     pub fn pull(&mut self, range: Range<usize>) {
         if let Some(host) = &self.host {

@@ -248,6 +248,8 @@ impl Turn<'_, '_> {
                 self.block.waited = true;
             }
             Op::AllowNext => self.block.allowed_before_wait |= !warp.view.has_waited(active),
+            Op::Print(ref texts) => self.print(effect, texts),
+            Op::Fail(ref message) => return Err(self.fault(format!("assertion failed: {message}"))),
             Op::Prefetch(_) | Op::SetRegisters { .. } => {}
             _ => return Err(self.fault(format!("{:?} is not thread IR", effect.op))),
         }

@@ -58,6 +58,8 @@ pub(crate) struct Field {
     pub ty: Expr,
     /// Declared `var`: the function works on the caller's variable.
     pub by_reference: bool,
+    /// What follows `stride`, after the type of a kernel's tensor.
+    pub row_stride: Option<Expr>,
 }
 
 #[derive(Debug)]
@@ -166,7 +168,7 @@ pub(crate) enum ExprKind {
     List(Vec<Expr>),
     /// `[item for index in range(..)]`
     Comprehension(Box<Expr>, Box<Range>),
-    /// `vec<T, N..>`, `tile<T>[dims]` or `tensor<T>[dims]`
+    /// `vec<T, N..>`, `tile<T>[dims]`, `tensor<T>[dims]` or `table<T>[dims]`
     Shaped {
         kind: Shaped,
         element: Box<Expr>,
@@ -187,6 +189,7 @@ pub(crate) enum Shaped {
     Vec,
     Tile,
     Tensor,
+    Table,
 }
 
 #[derive(Debug)]

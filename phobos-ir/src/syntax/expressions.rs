@@ -142,6 +142,7 @@ impl Parser<'_> {
             (_, "true" | "false", _) => ExprKind::Bool(token.text == "true"),
             (_, "vec", "<") => return self.shaped(Shaped::Vec),
             (_, "tile", "<") if self.peek(3).text == ">" => return self.shaped(Shaped::Tile),
+            (_, "table", "<") if self.peek(3).text == ">" => return self.shaped(Shaped::Table),
             (_, "tensor", "<") => return self.shaped(Shaped::Tensor),
             (_, "fn", _) => ExprKind::Name("fn".to_owned()),
             (_, "if", _) => return self.choice(),

@@ -22,8 +22,11 @@ pub(super) struct Token<'a> {
 }
 
 /// Longest first.
-const SYMBOLS: &str = "<<= >>= :+ -> == != <= >= && || << >> += -= *= /= %= &= |= ^= \
-                       + - * / % & | ^ ~ ! < > = ( ) [ ] { } , ; : . @";
+const SYMBOLS: &[&str] = &[
+    "<<=", ">>=", ":+", "->", "==", "!=", "<=", ">=", "&&", "||", "<<", ">>", "+=", "-=", "*=", "/=", "%=",
+    "&=", "|=", "^=", "+", "-", "*", "/", "%", "&", "|", "^", "~", "!", "<", ">", "=", "(", ")", "[", "]",
+    "{", "}", ",", ";", ":", ".", "@",
+];
 
 pub(super) fn tokenize(text: &str, file: u32) -> Result<Vec<Token<'_>>, Diagnostic> {
     let mut tokens = Vec::new();
@@ -38,22 +41,35 @@ pub(super) fn tokenize(text: &str, file: u32) -> Result<Vec<Token<'_>>, Diagnost
             '\n' | '\r' if matches!(brackets.last(), None | Some(&"{")) => (Some(Kind::Newline), 1),
             _ if first.is_whitespace() => (None, first.len_utf8()),
             '/' if rest.starts_with("//") => (None, until(|c| c == '\n' || c == '\r')),
+            '/' if rest.starts_with("/*") => {
+                return Err(fail(2, "a comment starts with `//`, and ends with its line".into()));
+            }
+            '+' if rest.starts_with("++") => return Err(fail(2, "there is no `++`; write `+= 1`".into())),
+            '*' if rest.starts_with("**") => {
+                return Err(fail(2, "there is no `**`; multiply, or write `exp(y * log(x))`".into()));
+            }
             '"' => match rest[1..].find(['"', '\n']).filter(|&end| rest[1 + end..].starts_with('"')) {
                 Some(end) => (Some(Kind::Text), end + 2),
                 None => return Err(fail(1, "this string is never closed".into())),
             },
             '0'..='9' => {
                 let digits = &rest[..number_length(rest)];
+                let hint = match digits.contains("..") {
+                    true => "a loop goes over `range(first, end)`, and a slice is `first : end`",
+                    false => "a literal has at most 64 bits, and no suffix",
+                };
                 let kind = number(digits)
-                    .ok_or_else(|| fail(digits.len(), format!("`{digits}` is not a number")))?;
+                    .ok_or_else(|| fail(digits.len(), format!("`{digits}` is not a number; {hint}")))?;
                 (Some(kind), digits.len())
             }
             _ if first.is_alphabetic() || first == '_' => {
                 (Some(Kind::Word), until(|c| !c.is_alphanumeric() && c != '_'))
             }
             _ => {
-                let Some(symbol) = SYMBOLS.split(' ').find(|&symbol| rest.starts_with(symbol)) else {
-                    return Err(fail(first.len_utf8(), format!("unexpected character {first:?}")));
+                let begins = |symbol: &&str| symbol.as_bytes()[0] == first as u8 && rest.starts_with(symbol);
+                let Some(symbol) = SYMBOLS.iter().copied().find(begins) else {
+                    let hint = super::hints::foreign(&first.to_string()).unwrap_or_default();
+                    return Err(fail(first.len_utf8(), format!("unexpected character {first:?}{hint}")));
                 };
                 match symbol {
                     "(" | "[" | "{" => brackets.push(symbol),

@@ -2,6 +2,7 @@
 
 pub(crate) mod ast;
 mod expressions;
+pub(crate) mod hints;
 mod lexer;
 mod parser;
 

@@ -2,6 +2,7 @@
 
 use super::ast::*;
 use super::expressions::INFIX;
+use super::hints;
 use super::lexer::{Kind, Token, tokenize};
 use crate::{Diagnostic, Span};
 
@@ -52,6 +53,11 @@ impl<'a> Parser<'a> {
         if self.accept(text) { Ok(()) } else { Err(self.expected(&format!("`{text}`"))) }
     }
 
+    /// As [`Self::expect`], with other words for what is missing.
+    fn require(&mut self, text: &str, what: &str) -> Result<()> {
+        if self.accept(text) { Ok(()) } else { Err(self.expected(what)) }
+    }
+
     /// Takes a `>`, even one that the lexer joined to what follows it.
     pub fn close_angle(&mut self) -> Result<()> {
         let token = self.peek(0);
@@ -73,7 +79,10 @@ impl<'a> Parser<'a> {
                 Span { end: span.start, ..span },
                 format!("expected {what}, found the end of the line"),
             ),
-            _ => Diagnostic::new(span, format!("expected {what}, found `{text}`")),
+            _ => Diagnostic::new(
+                span,
+                format!("expected {what}, found `{text}`{}", hints::foreign(text).unwrap_or_default()),
+            ),
         }
     }
 
@@ -203,7 +212,7 @@ impl<'a> Parser<'a> {
         Ok(Function {
             name: self.name()?,
             generics: if self.accept("<") { self.list(">", Self::name)? } else { Vec::new() },
-            parameters: self.parameters()?,
+            parameters: self.parameters()?.into_iter().map(without_stride).collect::<Result<_>>()?,
             result: self.accept("->").then(|| self.expr()).transpose()?,
             body: self.block()?,
         })
@@ -219,26 +228,34 @@ impl<'a> Parser<'a> {
 
     fn field(&mut self) -> Result<Field> {
         let name = self.name()?;
-        self.expect(":")?;
-        Ok(Field { name, ty: self.expr()?, by_reference: false })
+        self.require(":", "`:` and a type, as in `x: tensor<f32>[N]` or `n: i32`")?;
+        let (ty, row_stride) = (self.expr()?, self.accept("stride").then(|| self.expr()).transpose()?);
+        Ok(Field { name, ty, by_reference: false, row_stride })
     }
 
     fn binding(&mut self) -> Result<Binding> {
         let name = self.name()?;
+        if name.text == "mut" && self.peek(0).kind == Kind::Word {
+            return Err(Diagnostic::new(
+                name.span,
+                "a variable that changes is declared with `var`, not `let mut`",
+            ));
+        }
         let ty = self.accept(":").then(|| self.expr()).transpose()?;
-        self.expect("=")?;
+        self.require("=", "`=` and a first value")?;
         self.skip_newlines();
         Ok(Binding { name, ty, value: self.expr()? })
     }
 
     fn block(&mut self) -> Result<Vec<Statement>> {
         self.skip_newlines();
+        let opening = self.peek(0).span;
         self.expect("{")?;
         let mut statements = Vec::new();
         self.skip_separators();
         while !self.accept("}") {
             if self.peek(0).kind == Kind::End {
-                return Err(self.expected("`}`"));
+                return Err(Diagnostic::new(opening, "this `{` is never closed"));
             }
             statements.push(self.statement()?);
             if !self.at_end_of_statement() {
@@ -263,7 +280,7 @@ impl<'a> Parser<'a> {
             "var" => StatementKind::Var(self.binding()?),
             "const" => StatementKind::Const(self.binding()?),
             "shared" if self.peek(0).kind == Kind::Word => {
-                let Field { name, ty, .. } = self.field()?;
+                let Field { name, ty, .. } = without_stride(self.field()?)?;
                 StatementKind::Shared { name, ty }
             }
             "fn" => StatementKind::Function(self.function()?),
@@ -319,12 +336,12 @@ impl<'a> Parser<'a> {
     }
 
     pub fn range(&mut self) -> Result<Range> {
-        let index = self.name()?;
+        let index = self.name().map_err(|_| self.expected("an index, as in `for i in range(0, n)`"))?;
         self.expect("in")?;
-        self.expect("range")?;
+        self.require("range", "`range(first, end)`")?;
         self.expect("(")?;
         let first = self.expr()?;
-        self.expect(",")?;
+        self.require(",", "both ends of the range, as in `range(0, n)`")?;
         let range = Range {
             index,
             first,
@@ -333,6 +350,16 @@ impl<'a> Parser<'a> {
         };
         self.expect(")")?;
         Ok(range)
+    }
+}
+
+fn without_stride(field: Field) -> Result<Field> {
+    match &field.row_stride {
+        Some(stride) => Err(Diagnostic::new(
+            stride.span,
+            "only a kernel's tensors state a `stride`; a function takes a view of any",
+        )),
+        None => Ok(field),
     }
 }
 

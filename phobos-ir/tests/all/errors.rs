@@ -18,7 +18,7 @@ fn kernel(body: &str) -> String {
 fn an_error_shows_the_cause_the_line_and_a_caret() {
     let message = refusal(source(&kernel("  x[0] = 1.0 + missing")));
     let lines: Vec<&str> = message.lines().collect();
-    assert_eq!(lines[..2], ["`missing` is not defined", " --> test.ph:2:16"]);
+    assert!(lines[0].starts_with("`missing` is not defined") && lines[1] == " --> test.ph:2:16", "{message}");
     assert_eq!(lines[3..], ["2 |   x[0] = 1.0 + missing", "  |                ^^^^^^^"]);
 }
 
@@ -30,6 +30,27 @@ fn an_error_in_a_function_shows_the_call() {
         message.contains("lib.ph:1:") && message.contains("test.ph:3:1") && message.contains("called here"),
         "{message}"
     );
+}
+
+/// `mistakes.txt` has a title, a program and its message for each.
+#[test]
+fn wrong_programs_match_their_snapshots() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/all/mistakes.txt");
+    let snapshot = std::fs::read_to_string(path).unwrap().replace('\r', "");
+    let entries: Vec<&str> = snapshot.split("=== ").skip(1).collect();
+    let anew = |entry: &&str| {
+        let (title, rest) = entry.split_once('\n').unwrap();
+        let (text, _) = rest.split_once("\n---\n").unwrap();
+        format!("{title}\n{text}\n---\n{}\n\n", refusal(source(text)))
+    };
+    let fresh: Vec<String> = entries.iter().map(anew).collect();
+    if std::env::var_os("PHOBOS_TEST_BLESS").is_some() {
+        return std::fs::write(path, format!("=== {}", fresh.join("=== "))).unwrap();
+    }
+    assert!(entries.len() >= 30);
+    for (entry, fresh) in entries.iter().zip(&fresh) {
+        assert!(entry == fresh, "if this is right, set PHOBOS_TEST_BLESS:\n{fresh}");
+    }
 }
 
 #[test]
@@ -99,6 +120,40 @@ fn runaway_source_is_refused_even_on_a_small_stack() {
         (kernel("for<unroll> i in range(0, 60000) { for<unroll> j in range(0, 60000) { } }"), "too large"),
         (kernel(&format!("let a = [n, n]\n{}", "let a = [a, a]\n".repeat(60))), "too large"),
         (kernel("var a: vec<f32, 60000, 60000> = 0.0"), "at most 65536"),
+        (kernel("for<unroll> i in range(0, 60000) { x[i :+ 65536] += 1.0 }"), "too large"),
+        (kernel("for<unroll> i in range(0, 2000) { x[i :+ 65536] += 1.0 }"), "too large"),
+        (
+            kernel(
+                "let A = x as tensor<f32>[n, n]; for<unroll> i in range(0, 2000) { A[0 :+ 64, 0 :+ 64] = dot(A[0 :+ 64, i :+ 32], A[i :+ 32, 0 :+ 64]) }",
+            ),
+            "too large",
+        ),
+        (
+            kernel(&format!(
+                "{} x[i] = sum<over ctx.lane>(x[0]) {}",
+                "for<unroll 1024> i in range(0, n) {".repeat(4),
+                "}".repeat(4)
+            )),
+            "too large",
+        ),
+        (
+            kernel("for<unroll> i in range(0, 10000) { shared s: tensor<u8>[1]; s[0] = 1 }"),
+            "buffers in shared memory",
+        ),
+        (
+            kernel(
+                "for<unroll> i in range(0, 60000) { const T: tensor<i32>[60000] = [i + j for j in range(0, 60000)] }",
+            ),
+            "too large",
+        ),
+        (
+            kernel(
+                "var v: vec<f32, 60000> = 0.0; for<unroll> i in range(0, 60000) { if n > i { v += 1.0 } }",
+            ),
+            "too large",
+        ),
+        (kernel(&"x[0] += 1.0\n".repeat(150_000)), "too large"),
+        (kernel(&"x[0] += 1.0\n".repeat(200_000)), "limit of 2 MiB"),
     ];
     let check = move || {
         for (text, cause) in cases {
@@ -131,7 +186,8 @@ proptest! {
             damaged[at] = alike[with.index(alike.len())];
         }
         if let Err(error) = source(&damaged.join(" ")).lower(Chip::SM_80) {
-            prop_assert!(!error.to_string().contains("bug"), "{error}\n{}", damaged.join(" "));
+            let is_ours = ["bug in", "internal compiler"].iter().any(|words| error.to_string().contains(words));
+            prop_assert!(!is_ours, "{error}\n{}", damaged.join(" "));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The integration tests of this crate, in one binary.
 
+mod debugging;
 mod errors;
 mod grids;
 mod language;
@@ -8,3 +9,4 @@ mod sim;
 mod sim_faults;
 mod sim_instructions;
 mod tiles;
+mod views;

@@ -1,8 +1,11 @@
 use std::path::PathBuf;
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use phobos_codegen::{Compiler, Emit};
-use phobos_ir::Chip;
+use phobos_cuda::Cuda;
+use phobos_ir::device::{Device, Function};
+use phobos_ir::{Chip, Request};
 
 use crate::files;
 use crate::options::KernelSource;
@@ -21,6 +24,9 @@ pub struct Compile {
     /// Where to write it [default: standard output]
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
+    /// Tell on standard error what the passes did, and the registers if there is a ptxas or a card
+    #[arg(long)]
+    report: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -39,10 +45,43 @@ impl Compile {
             Form::Mlir => Emit::Mlir,
             Form::Contract => Emit::Contract,
         };
-        let text = Compiler::new().emit(&self.source.request(), self.chip, form)?;
+        let (compiler, request) = (Compiler::new(), self.source.request());
+        let text = compiler.emit(&request, self.chip, form)?;
+        if self.report {
+            let registers = registers_by_ptxas(&compiler, &request, self.chip).or_else(|ptxas| {
+                registers_on_the_card(&compiler, &request, self.chip)
+                    .map_err(|card| format!("{ptxas:#}; {card:#}"))
+            });
+            let registers = registers.unwrap_or_else(|causes| format!("unknown ({causes})"));
+            note!("{}registers: {registers}", compiler.emit(&request, self.chip, Emit::Report)?);
+        }
         match &self.output {
             Some(path) => files::write(path, text.as_bytes()),
             None => print(text),
         }
     }
+}
+
+fn registers_by_ptxas(compiler: &Compiler, request: &Request, chip: Chip) -> Result<String> {
+    let folder = tempfile::tempdir()?;
+    let (ptx, cubin) = (folder.path().join("kernel.ptx"), folder.path().join("kernel.cubin"));
+    std::fs::write(&ptx, compiler.emit(request, chip, Emit::Ptx)?)?;
+    let mut ptxas = Command::new("ptxas");
+    ptxas.args(["-v", "-arch", chip.ptx_target().0]).arg(ptx).arg("-o").arg(cubin);
+    let output = ptxas.output().context("cannot run ptxas")?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "ptxas failed: {}", said.trim());
+    let number_before = |words: &str| {
+        let number = said.split_once(words).and_then(|(before, _)| before.split_whitespace().last());
+        number.with_context(|| format!("ptxas does not give the{words}"))
+    };
+    let (registers, spilled) = (number_before(" registers")?, number_before(" bytes spill stores")?);
+    Ok(format!("{registers} a thread, with {spilled} bytes of spills, by ptxas"))
+}
+
+fn registers_on_the_card(compiler: &Compiler, request: &Request, chip: Chip) -> Result<String> {
+    let card = Cuda::new(0)?;
+    let used = card.load(&compiler.compile(request, chip)?)?.resources();
+    let (registers, local, name) = (used.registers, used.local_bytes, &card.info().name);
+    Ok(format!("{registers} a thread, with {local} bytes of local memory, on {name}"))
 }

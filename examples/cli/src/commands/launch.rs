@@ -36,7 +36,9 @@ impl KernelCommand for Launch {
         let launch =
             device::Launch::new(&function, &arguments, *grid).with_context(|| input.display().to_string())?;
         device.launch(&stream, &launch)?;
-        device.synchronize(&stream)?;
+        let finished = device.synchronize(&stream);
+        crate::terminal::print(device.take_printed())?;
+        finished?;
 
         let mut contents = vec![Vec::new(); tensors.len()];
         let mut outputs = Vec::new();

@@ -51,6 +51,27 @@ fn launch_binds_parameters_by_name_and_writes_every_tensor() {
 }
 
 #[test]
+fn compile_reports_on_standard_error_and_marks_lines() {
+    let (home, line) = (home(), "compile k.ph --kernel saxpy --report --line-info");
+    let ptxas = std::env::var_os("PHOBOS_TEST_PTXAS").map(std::path::PathBuf::from);
+    let folder = ptxas.as_deref().and_then(|ptxas| ptxas.parent());
+    let (ptx, report) = home.phobos(line).env("PATH", folder.unwrap_or("".as_ref())).streams();
+    assert!(ptx.contains(".loc") && ptx.contains("k.ph") && !ptx.contains("barriers"), "{ptx}");
+    assert!(report.contains("barriers: 0 kept") && report.contains("registers: "), "{report}");
+    match folder {
+        Some(_) => assert!(report.contains("with 0 bytes of spills, by ptxas"), "{report}"),
+        None => eprintln!("skipped the registers: PHOBOS_TEST_PTXAS is unset"),
+    }
+}
+
+#[test]
+fn a_launch_writes_what_the_kernel_prints() {
+    let home = home();
+    home.write("k.ph", "@grid(1) kernel saxpy(a: f32) { if ctx.thread == 9 { print(\"a is {}\", a) } }");
+    assert_eq!(home.phobos(&format!("{LAUNCH} --device sim")).succeeds(), "a is 2\n");
+}
+
+#[test]
 fn a_launch_that_breaks_the_contract_writes_nothing() {
     let home = home();
     let refused = |flags: &str, words: &[&str]| {

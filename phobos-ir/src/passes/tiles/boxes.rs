@@ -90,7 +90,7 @@ impl Boxed {
     pub fn new(plan: &Plan, load: &Inst, view: TileView) -> Option<Boxed> {
         let (kernel, Base::Tensor(tensor)) = (plan.kernel, view.place.base) else { return None };
         let parameter = &kernel.contract.parameters[tensor];
-        let ParameterKind::Tensor { dims, .. } = &parameter.kind else { return None };
+        let ParameterKind::Tensor { dims, row_stride: None, .. } = &parameter.kind else { return None };
         let (&[offset, row_stride, column_stride, top, left, rows, columns], &[.., height, width]) =
             (&load.args[..], &dims[..])
         else {

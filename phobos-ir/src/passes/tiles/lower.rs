@@ -15,7 +15,9 @@ impl<'k> Lowering<'k> {
 
     pub(super) fn inst(&mut self, inst: &'k Inst) {
         self.b.span = inst.span;
-        if self.b.kernel.handles_tiles(inst) {
+        if super::size::check_values(self.b.kernel).is_err() {
+            // Nothing more is lowered, and the pass refuses the kernel.
+        } else if self.b.kernel.handles_tiles(inst) {
             if self.plan.is_needed(inst) {
                 self.tile_inst(inst);
             }

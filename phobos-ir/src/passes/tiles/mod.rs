@@ -19,7 +19,7 @@ mod window;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::shared_memory;
+use super::{shared_memory, size};
 use crate::Diagnostic;
 use crate::ir::{Builder, Kernel, Local, Value, walk};
 use crate::layout::{Index, Layout, transpose};
@@ -42,11 +42,11 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
         return Ok(());
     }
     let mut plan = Plan::new(kernel, true)?;
-    let mut attempt = fit(kernel, &plan);
+    let mut attempt = fit(kernel, &plan)?;
     // What `wgmma` reads shares its bytes with nothing, so `mma.sync` may fit where that does not.
     if !attempt.fits && plan.uses_warpgroups() {
         plan = Plan::new(kernel, false)?;
-        attempt = fit(kernel, &plan);
+        attempt = fit(kernel, &plan)?;
     }
     let Attempt { lowered, buffers, used, .. } = attempt;
     let asked = kernel.attributes.pipeline_depth;
@@ -61,6 +61,7 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
         log::warn!("`{name}` has {} of the {asked} buffers of its @pipeline on {chip}: {cause}", used.max(1));
     }
     *kernel = lowered;
+    kernel.tally.pipeline_buffers = used;
     Ok(())
 }
 
@@ -73,7 +74,7 @@ struct Attempt {
 }
 
 /// Each try has fewer buffers. If even the last does not fit, placement will say so.
-fn fit(kernel: &Kernel, plan: &Plan) -> Attempt {
+fn fit(kernel: &Kernel, plan: &Plan) -> Result<Attempt, Diagnostic> {
     let mut buffers = match kernel.attributes.pipeline_depth {
         Some(1) => 0,
         Some(asked) => asked.min(MOST_BUFFERS),
@@ -82,9 +83,10 @@ fn fit(kernel: &Kernel, plan: &Plan) -> Attempt {
     };
     loop {
         let (mut lowered, used) = lower(kernel, plan, buffers);
+        size::check_values(&lowered)?;
         let fits = shared_memory::run(&mut lowered).is_ok();
         if fits || used == 0 {
-            return Attempt { lowered, buffers, used, fits };
+            return Ok(Attempt { lowered, buffers, used, fits });
         }
         buffers = used - 1;
     }

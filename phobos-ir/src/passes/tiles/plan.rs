@@ -342,7 +342,7 @@ impl<'k> Plan<'k> {
             }
             _ => longest,
         };
-        matches!(view.place.base, Base::Tensor(_)).then_some(longest.min(run))
+        (!matches!(view.place.base, Base::Shared(_))).then_some(longest.min(run))
     }
 
     fn assign_layouts(&mut self, classes: BTreeMap<usize, Class>, warpgroups: bool) {

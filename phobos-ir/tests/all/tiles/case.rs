@@ -1,7 +1,7 @@
 //! A kernel with its inputs and the outputs that plain Rust gives. It runs on any device.
 
 use half::{bf16, f16};
-use phobos_ir::device::{Code, Device, Launch, Memory};
+use phobos_ir::device::{Code, Device, DeviceError, Launch, Memory};
 use phobos_ir::{Argument, Request, Scalar};
 
 /// A tensor's values, which are exact in its element type.
@@ -127,6 +127,12 @@ impl Case {
     }
 
     pub fn check<D: Device>(&self, device: &D, code: &Code) {
+        let ran = self.run(device, code);
+        ran.unwrap_or_else(|fault| panic!("{} for {}: {fault}", self.name, code.contract().chip));
+    }
+
+    /// Gives the kernel's fault, if it has one, and panics on a wrong value.
+    pub fn run<D: Device>(&self, device: &D, code: &Code) -> Result<(), DeviceError> {
         let name = format!("{} for {}", self.name, code.contract().chip);
         let stream = device.stream().unwrap();
         let (mut arguments, mut tensors) = (Vec::new(), Vec::new());
@@ -143,8 +149,7 @@ impl Case {
             }
         }
         let launch = Launch::new(&device.load(code).unwrap(), &arguments, self.grid).unwrap();
-        let ran = device.launch(&stream, &launch).and_then(|()| device.synchronize(&stream));
-        ran.unwrap_or_else(|fault| panic!("{name}: {fault}"));
+        device.launch(&stream, &launch).and_then(|()| device.synchronize(&stream))?;
         for (position, (memory, after)) in tensors.into_iter().enumerate() {
             let mut bytes = after.bytes();
             let expected = after.decode(&bytes);
@@ -157,5 +162,6 @@ impl Case {
                 );
             }
         }
+        Ok(())
     }
 }

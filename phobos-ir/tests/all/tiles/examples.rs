@@ -130,6 +130,18 @@ fn attend(base: Case, causal: bool, sizes: &[([usize; 3], Option<[usize; 2]>)]) 
     sizes.iter().map(case).collect()
 }
 
+pub fn matvec() -> Vec<Case> {
+    let case = |(n, k): (usize, usize)| {
+        let (w, x) = (Tensor::random(F16, &[n, k], 1), Tensor::random(F32, &[k], 2));
+        let y = Tensor::matrix(F32, 1, n, |_, row| inner(w.row(row), |k| x.values[k])).reshaped(&[n]);
+        Case::new("matvec", include_str!("../../../../examples/kernels/matvec.ph"))
+            .input(&w)
+            .input(&x)
+            .output(y)
+    };
+    [(8, 2048), (7, 1320), (5, 77), (1, 0)].map(case).into()
+}
+
 pub fn rows() -> Vec<Case> {
     let case = |(n, k): (usize, usize)| {
         let (w, x) = (Tensor::random(F32, &[n, k], 1), Tensor::random(F32, &[1, k], 2));

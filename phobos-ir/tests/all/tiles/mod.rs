@@ -1,11 +1,16 @@
 //! The values of tile kernels, in the simulator. `phobos-codegen` runs the same cases on a card.
 
+mod boosting;
 mod case;
 pub mod examples;
+mod library;
 mod ops;
+mod optional_passes;
 mod plain_cores;
 mod prefill;
+pub mod printing;
 mod random;
+pub mod views;
 mod warpgroups;
 
 use phobos_ir::Chip;
@@ -19,6 +24,31 @@ fn check(cases: Vec<case::Case>, chips: &[Chip]) {
             case.check(&Simulator::new(chip).seed(seed), &Code::Ir(kernel.into()));
         }
     }
+}
+
+#[test]
+#[ignore = "slow: every example again, on three more chips"]
+fn the_examples_are_right_on_the_other_chips() {
+    use examples::*;
+    let examples = [
+        saxpy,
+        gemm,
+        gemm_f16,
+        gemm_f16_f32,
+        gemm_tf,
+        softmax,
+        attention,
+        causal_attention,
+        rows,
+        matvec,
+        boosting::histogram,
+        boosting::best_split,
+    ];
+    let plain = [plain_cores::gemm_f32, plain_cores::gemm_split_k, plain_cores::attention_f32];
+    examples
+        .into_iter()
+        .chain(plain)
+        .for_each(|cases| check(cases(), &[Chip::SM_86, Chip::SM_89, Chip::SM_120]));
 }
 
 macro_rules! tests {
@@ -36,4 +66,7 @@ tests!(ops on [Chip::SM_90] => windows, reductions, rearrangements, orderings);
 tests!(plain_cores on [Chip::SM_75, Chip::SM_90] => gemm_f32, gemm_split_k, attention_f32);
 tests!(prefill on [Chip::SM_90] => prefill);
 tests!(warpgroups on [Chip::SM_90] => operand_routes, nested_loops);
+tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => matvec);
+tests!(boosting on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => histogram, best_split);
+tests!(library on [Chip::SM_75] => scans, gathers, constants, masked_subscripts, doubles, standard_library);
 tests!(random on [Chip::SM_75, Chip::SM_80] => programs);

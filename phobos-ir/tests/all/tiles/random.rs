@@ -107,7 +107,7 @@ impl Writer {
     fn statement(&mut self, depth: usize) -> (String, Step) {
         let v = 1 + self.below(self.shapes.len());
         let [rows, columns] = self.shapes[v - 1];
-        match self.below(if depth == 0 { 5 } else { 8 }) {
+        match self.below(if depth == 0 { 6 } else { 9 }) {
             0 => {
                 let (top, left) = (self.below(2) * 8, self.below(2) * 3);
                 let step = move |s: &mut State| {
@@ -127,6 +127,20 @@ impl Writer {
                 (text, Rc::new(move |s| s[v].values[0] = -s[v].at(row, column)))
             }
             2..5 => self.assignment(v, [rows, columns]),
+            // A loop that can be pipelined.
+            5 => {
+                let (piece, end) = (self.extent().max(8), [40, SIDE, 0][self.below(5) % 3]);
+                let text = format!(
+                    "for k in range(two - 2, {end}, {piece}) {{ t{v} += dot(X[0 :+ {rows}, k :+ {piece}], X[k :+ {piece}, 0 :+ {columns}]) }}\n\
+                     t{v} = min(max(t{v}, -40.0), 40.0)\n"
+                );
+                let depth = end.next_multiple_of(piece).min(SIDE);
+                let step = move |s: &mut State| {
+                    let at = |i, j| s[v].at(i, j) + inner(&s[0].row(i)[..depth], |k| s[0].at(k, j));
+                    s[v] = Tensor::matrix(F32, rows, columns, |i, j| at(i, j).clamp(-40.0, 40.0));
+                };
+                (text, Rc::new(step))
+            }
             _ => {
                 let heads = [
                     ("for i in range(0, two)", 2),
@@ -144,7 +158,7 @@ impl Writer {
     }
 }
 
-fn program(seed: u64) -> Case {
+pub fn program(seed: u64) -> Case {
     let mut writer = Writer { seed, extents: [0; 3], shapes: Vec::new() };
     writer.extents =
         [[1, 3, 8, 16], [16, 20, 32, 33], [12, 32, 48, 64]].map(|choices| choices[writer.below(4)]);
