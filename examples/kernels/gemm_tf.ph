@@ -3,7 +3,7 @@
 // Blocks go down a band of this many tiles before they move right, so those that run together share L2.
 const BAND = 16
 
-@autotune(BM in [128, 64, 256], BN in [if chip.wgmma { 256 } else { 128 }, 64, 128], BK in [32, 64, 16])
+@autotune(BM in [128, 64, 256], BN in [if chip.wgmma { 256 } else { 128 }, 64, 128], BK in [32, 64])
 @launch(256)
 @grid(min(BAND, ceil_div(M, BM)), ceil_div(N, BN), ceil_div(M, BAND * BM))
 @aligned(K = 4, N = 4)

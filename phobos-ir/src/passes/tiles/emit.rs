@@ -71,11 +71,24 @@ impl Lowering<'_> {
     }
 
     pub(super) fn when(&mut self, condition: Value, then: impl FnOnce(&mut Self)) {
-        let then = |this: &mut Self| {
-            then(this);
+        self.branch(condition, then, |_| {});
+    }
+
+    pub(super) fn branch(
+        &mut self,
+        condition: Value,
+        yes: impl FnOnce(&mut Self),
+        no: impl FnOnce(&mut Self),
+    ) {
+        let yes = |this: &mut Self| {
+            yes(this);
             Vec::new()
         };
-        self.choose(condition, then, |_| Vec::new());
+        let no = |this: &mut Self| {
+            no(this);
+            Vec::new()
+        };
+        self.choose(condition, yes, no);
     }
 
     /// The values of one branch or the other, which must be alike and all of one type.

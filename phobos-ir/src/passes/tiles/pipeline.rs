@@ -311,7 +311,7 @@ impl<'k> Lowering<'k> {
         Tile { layout, values }
     }
 
-    fn window_ahead(&mut self, inst: &Inst, stream: &Stream, index: Value) -> Window {
+    pub(super) fn window_ahead(&mut self, inst: &Inst, stream: &Stream, index: Value) -> Window {
         let early = self.look_ahead(inst, stream, index);
         let args = self.early(&early, &stream.load.args);
         Window::new(stream.view, &args, self.plan.element(stream.load.results[0]))

@@ -57,7 +57,7 @@ pub(super) struct Sum<'k> {
     get: &'k Inst,
     dot: &'k Inst,
     set: &'k Inst,
-    variable: Local,
+    pub variable: Local,
 }
 
 impl<'k> Lowering<'k> {
@@ -282,18 +282,14 @@ impl<'k> Lowering<'k> {
             // Nothing is copied from an empty tensor, whose tiles are zeros.
             for (boxed, buffers) in &ring.operands {
                 let has_map = self.has_map(boxed);
-                self.choose(
-                    has_map,
-                    |_| Vec::new(),
-                    |this| this.clear(buffers.base, buffers.bytes() * ring.slots),
-                );
+                self.branch(has_map, |_| {}, |this| this.clear(buffers.base, buffers.bytes() * ring.slots));
             }
         }
         self.b.effect(Op::FenceAsync, &[]);
         self.b.effect(Op::Barrier { id: 0, threads: self.b.kernel.contract.threads }, &[]);
     }
 
-    fn clear(&mut self, base: Base, bytes: u32) -> Vec<Value> {
+    fn clear(&mut self, base: Base, bytes: u32) {
         let thread = self.b.context(Context::Thread);
         let first = self.b.binary_int(Binary::Mul, thread, VECTOR_BYTES.into());
         let args = vec![first, self.int(bytes), self.int(self.b.kernel.contract.threads * VECTOR_BYTES)];
@@ -302,6 +298,5 @@ impl<'k> Lowering<'k> {
         let body = self.b.block(|b| b.store(to, &zeros, VECTOR_BYTES, Access::Plain));
         let op = Op::For { label: self.b.label(), unroll: Some(1) };
         self.b.push(Inst { op, args, results: vec![offset], blocks: vec![body], span: self.b.span });
-        Vec::new()
     }
 }

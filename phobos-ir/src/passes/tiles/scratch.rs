@@ -111,11 +111,15 @@ impl Lowering<'_> {
     }
 
     pub(super) fn write_operand(&mut self, to: &Scratch, tile: &Tile, staging: Staging) {
-        let converted = tile.map(|value| {
+        let converted = self.converted(tile, staging);
+        self.write(to, &if staging.turned { converted.transposed() } else { converted });
+    }
+
+    pub(super) fn converted(&mut self, tile: &Tile, staging: Staging) -> Tile {
+        tile.map(|value| {
             let value = self.b.convert(value, staging.through);
             self.b.convert(value, staging.element)
-        });
-        self.write(to, &if staging.turned { converted.transposed() } else { converted });
+        })
     }
 
     /// Zeroes what lies past the tile's edge, so that a product can read it without masks.

@@ -104,6 +104,24 @@ impl Lowering<'_> {
         Tile { values: self.choose(aligned, route(wide), route(narrow)), layout }
     }
 
+    /// The same, with a route of its own for a tile that lies wholly in the matrix.
+    pub(super) fn load_seldom_masked(&mut self, window: Window, layout: Rc<Layout>) -> Tile {
+        let (mut inside, zero) = (self.truth(true), self.int(0));
+        for axis in [ROWS, COLUMNS].into_iter().filter(|&axis| window.view.masked[axis]) {
+            let last = self.b.binary_int(Binary::Sub, window.extents[axis], layout.shape[axis].into());
+            for (how, bound) in [(Compare::Ge, zero), (Compare::Le, last)] {
+                let holds = self.b.compare(how, window.first[axis], bound);
+                inside = self.b.binary(Binary::And, inside, holds);
+            }
+        }
+        let route = |masked| {
+            let (window, layout) =
+                (Window { view: TileView { masked, ..window.view }, ..window }, layout.clone());
+            move |this: &mut Self| this.load(window, layout).values
+        };
+        Tile { values: self.choose(inside, route([false; 2]), route(window.view.masked)), layout }
+    }
+
     /// Has neighbouring lanes trade parts of their fragments, until each can store 16 bytes at once.
     pub(super) fn lengthen_runs(&mut self, mut tile: Tile) -> Tile {
         let element = self.b.ty(tile.values[0]).element;

@@ -47,7 +47,7 @@ fn wgmma_and_tma_are_used_where_shapes_and_alignment_allow() {
     let gemm = |source: &str| Request::text("k.ph", source);
     assert_eq!(uses(gemm(GEMM_F16)), (4, 2));
     assert_eq!(uses(gemm(ATTENTION).set("D", 128)), (16, 2));
-    assert_eq!(uses(gemm(GEMM_TF).set("BK", 64)), (4, 0));
+    assert_eq!(uses(gemm(GEMM_TF)), (2, 0));
     assert_eq!(uses(gemm(&GEMM_F16.replace("K = 8", "K = 4"))), (4, 0));
     assert_eq!(uses(gemm(&GEMM_F16.replace("= total", "= total; B[0, 0] = 0.0"))), (4, 0));
     assert_eq!(uses(gemm(GEMM_F16).set("BM", 96)), (0, 0));

@@ -59,6 +59,7 @@ pub fn operand_routes() -> Vec<Case> {
         product(F16, [65, 67, 99], ([64, 128, 32], 128, 2), [true, false]),
         product(F32, [72, 136, 168], ([64, 128, 32], 256, 2), [false, false]),
         product(F32, [67, 33, 21], ([64, 32, 32], 128, 2), [true, true]),
+        product(F32, [64, 128, 264], ([64, 128, 128], 128, 2), [false, true]),
         product(F16, [64, 64, 72], ([64, 64, 32], 128, 1), [false, true]),
     ]
 }
