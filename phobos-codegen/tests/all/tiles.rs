@@ -29,7 +29,7 @@ use crate::{card, uncached};
 use case::Case;
 
 /// The first case of each has the example's default settings.
-fn examples() -> [Vec<Case>; 12] {
+fn examples() -> [Vec<Case>; 13] {
     use examples::*;
     [
         saxpy(),
@@ -37,6 +37,7 @@ fn examples() -> [Vec<Case>; 12] {
         gemm_f16(),
         gemm_f16_f32(),
         gemm_tf(),
+        gemm_round_first(),
         softmax(),
         attention(),
         causal_attention(),

@@ -9,6 +9,7 @@ pub const GEMM: &str = include_str!("../../../../examples/kernels/gemm.ph");
 pub const GEMM_F16: &str = include_str!("../../../../examples/kernels/gemm_f16.ph");
 const GEMM_F16_F32: &str = include_str!("../../../../examples/kernels/gemm_f16_f32.ph");
 pub const GEMM_TF: &str = include_str!("../../../../examples/kernels/gemm_tf.ph");
+const GEMM_ROUND_FIRST: &str = include_str!("../../../../examples/kernels/gemm_round_first.ph");
 pub const SOFTMAX: &str = include_str!("../../../../examples/kernels/softmax.ph");
 pub const ATTENTION: &str = include_str!("../../../../examples/kernels/attention_f16.ph");
 const ATTENTION_CAUSAL: &str = include_str!("../../../../examples/kernels/attention_causal.ph");
@@ -77,6 +78,15 @@ pub fn gemm_f16_f32() -> Vec<Case> {
 
 pub fn gemm_tf() -> Vec<Case> {
     products("gemm_tf", GEMM_TF, [F32, F32], &[([128, 256, 192], None), ([131, 68, 76], None)])
+}
+
+pub fn gemm_round_first() -> Vec<Case> {
+    let sizes = [([128, 256, 192], None), ([131, 264, 72], None)];
+    let cases = products("gemm_round_first", GEMM_ROUND_FIRST, [F32, F32], &sizes);
+    let with_copies = |(case, ([m, n, k], _)): (Case, ([usize; 3], _))| {
+        case.output(Tensor::random(F16, &[m, k], 1)).output(Tensor::random(F16, &[k, n], 2))
+    };
+    cases.into_iter().zip(sizes).map(with_copies).collect()
 }
 
 pub fn softmax() -> Vec<Case> {

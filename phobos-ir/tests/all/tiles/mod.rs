@@ -36,6 +36,7 @@ fn the_examples_are_right_on_the_other_chips() {
         gemm_f16,
         gemm_f16_f32,
         gemm_tf,
+        gemm_round_first,
         softmax,
         attention,
         causal_attention,
@@ -60,7 +61,7 @@ macro_rules! tests {
     )*};
 }
 
-tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => saxpy, gemm, gemm_f16, gemm_f16_f32, gemm_tf, softmax, attention, causal_attention, rows);
+tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => saxpy, gemm, gemm_f16, gemm_f16_f32, gemm_tf, gemm_round_first, softmax, attention, causal_attention, rows);
 tests!(ops on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => products, chains);
 tests!(ops on [Chip::SM_90] => windows, reductions, rearrangements, orderings);
 tests!(plain_cores on [Chip::SM_75, Chip::SM_90] => gemm_f32, gemm_split_k, attention_f32);

@@ -30,7 +30,7 @@ pub enum Work {
     Attention([usize; 3]),
 }
 
-pub fn all(size: usize) -> [Row; 9] {
+pub fn all(size: usize) -> [Row; 10] {
     use Limit::*;
     use Work::*;
     let row = |name, file, work, types, limit| Row { name, file, work, types, limit };
@@ -40,7 +40,8 @@ pub fn all(size: usize) -> [Row; 9] {
         row("saxpy", "saxpy.ph", Saxpy(2 * size * size), (F32, F32), Memory),
         row("f32", "gemm_f32.ph", square, (F32, F32), Cores),
         row("split-k", "gemm_split_k.ph", deep, (F32, F32), Cores),
-        row("f32-tensor", "gemm_tf.ph", square, (F32, F32), TensorCores),
+        row("f32-tensor", "gemm_round_first.ph", square, (F32, F32), TensorCores),
+        row("f32-direct", "gemm_tf.ph", square, (F32, F32), TensorCores),
         row("f16-f32", "gemm_f16_f32.ph", square, (F16, F32), TensorCores),
         row("f16", "gemm_f16.ph", square, (F16, F16), TensorCores),
         row("attention", "attention_f16.ph", heads, (F16, F16), TensorCores),
