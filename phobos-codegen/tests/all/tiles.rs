@@ -118,12 +118,19 @@ fn the_fused_prefill_assembles_without_spills_and_is_right_on_the_card() {
 
 #[test]
 fn products_are_right_on_the_card() {
-    check_on_the_card([
-        ops::products(),
-        ops::chains(),
-        warpgroups::operand_routes(),
-        warpgroups::nested_loops(),
-    ]);
+    check_on_the_card([ops::products(), ops::chains()]);
+}
+
+/// These cases take more shared memory than the older chips have.
+#[test]
+fn warpgroup_products_are_right_on_the_card() {
+    let Some(card) = card().filter(|card| card.info().chip == Chip::SM_90) else {
+        return eprintln!("skipped: products by wgmma need an sm_90 card");
+    };
+    for case in warpgroups::operand_routes().into_iter().chain(warpgroups::nested_loops()) {
+        let code = uncached().compile(&case.request, Chip::SM_90);
+        case.check(&card, &code.unwrap_or_else(|error| panic!("{}: {error}", case.name)));
+    }
 }
 
 #[test]
