@@ -241,12 +241,9 @@ mod tests {
 
     #[test]
     fn the_symbols_that_are_checked_are_those_that_are_called() {
-        let sources = [
-            include_str!("driver.rs"),
-            include_str!("device.rs"),
-            include_str!("function.rs"),
-            include_str!("handles.rs"),
-        ];
+        let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src")).unwrap();
+        let sources: Vec<String> =
+            files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
         let called: BTreeSet<&str> = (sources.iter().flat_map(|source| source.split("sys::").skip(1)))
             .filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next())
             .filter(|name| name.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase)))

@@ -174,17 +174,14 @@ fn every_case_assembles() {
         ops::rearrangements,
         ops::orderings,
         random::programs,
-        warpgroups::operand_routes,
-        warpgroups::nested_loops,
     ];
-    for Case { name, request, .. } in
-        examples().into_iter().chain(ops.map(|cases| cases())).chain(library()).flatten()
-    {
-        for chip in [Chip::SM_75, Chip::SM_90] {
-            let code = uncached().compile(&request, chip).unwrap_or_else(|error| panic!("{name}: {error}"));
-            if assemble(&name, &ptx_of(code), chip).is_none() {
-                return eprintln!("skipped: PHOBOS_TEST_PTXAS is unset");
-            }
+    let portable = examples().into_iter().chain(ops.map(|cases| cases())).chain(library()).flatten();
+    let by_warpgroups = warpgroups::operand_routes().into_iter().chain(warpgroups::nested_loops());
+    let cases = portable.flat_map(|case| [(case.clone(), Chip::SM_75), (case, Chip::SM_90)]);
+    for (Case { name, request, .. }, chip) in cases.chain(by_warpgroups.map(|case| (case, Chip::SM_90))) {
+        let code = uncached().compile(&request, chip).unwrap_or_else(|error| panic!("{name}: {error}"));
+        if assemble(&name, &ptx_of(code), chip).is_none() {
+            return eprintln!("skipped: PHOBOS_TEST_PTXAS is unset");
         }
     }
 }

@@ -64,7 +64,7 @@ macro_rules! tests {
 tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => saxpy, gemm, gemm_f16, gemm_f16_f32, gemm_tf, gemm_round_first, softmax, attention, causal_attention, rows);
 tests!(ops on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => products, chains);
 tests!(ops on [Chip::SM_90] => windows, reductions, rearrangements, orderings);
-tests!(plain_cores on [Chip::SM_75, Chip::SM_90] => gemm_f32, gemm_split_k, attention_f32);
+tests!(plain_cores on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => gemm_f32, gemm_split_k, attention_f32);
 tests!(prefill on [Chip::SM_90] => prefill);
 tests!(warpgroups on [Chip::SM_90] => operand_routes, nested_loops);
 tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => matvec);
