@@ -1,7 +1,14 @@
 # make run         answer a prompt, on the GPU if there is one (MODEL and PROMPT choose others)
 # make test        the tests; they need no GPU, and those that lack something say that they skipped
-# make test-full   also the slow tests, and those that need the real model, which it downloads
-# make lint        rustfmt, clippy, ruff and mypy
+# make test-full   also the slow tests, those that need the real model, which it downloads, and these three:
+#   test-browser     steps through the visualizer's pages in headless Chromium
+#   test-downstream  uses the last commit and the archive from outside the checkout
+#   test-windows     links phobos.dll and runs it under Wine
+# make install     the libraries, headers, binary and kernel pack, into PREFIX (/usr/local) under DESTDIR
+# make dist        the same as an archive in target/dist (PACK_CHIPS and PACK_OUTLINES choose the kernels)
+# make greedy-gate compare SmolLM2's tokens with those of the llama.cpp installed in LLAMA_CPP, on DEVICE
+# make fuzz        each fuzzer for FUZZ_SECONDS (900); it needs cargo-fuzz, and no LLVM
+# make lint        rustfmt, clippy for Linux and Windows, ruff and mypy
 #
 # Each first installs what it lacks, through scripts/setup.sh.
 
@@ -14,20 +21,59 @@ PHOBOS := $(or $(CARGO_TARGET_DIR),target)/debug/phobos
 PHOBOS_TEST_PTXAS ?= $(TOOLS)/ptxas
 export PHOBOS_TEST_PTXAS
 
+PREFIX ?= /usr/local
+PACK_CHIPS ?= sm_75,sm_80,sm_86,sm_89,sm_90,sm_120
+PACK_OUTLINES ?= $(wildcard packaging/outlines/*.txt)
+export PACK_CHIPS PACK_OUTLINES
+DIST := $(or $(CARGO_TARGET_DIR),target)/dist
+PACKAGE := phobos-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-x86_64-linux
+
 # Through the environment and unexpanded, so that quotes and dollar signs in them stay text.
 run: export RUN_MODEL := $(value MODEL)
 run: export RUN_PROMPT := $(value PROMPT)
 
-.PHONY: run test test-full test-model lint llvm ptxas
+.PHONY: run test test-full test-browser test-downstream test-windows test-model stage install dist greedy-gate fuzz
+.PHONY: lint llvm ptxas
 
 run: llvm
 	cargo run --release --bin phobos -- run -m "$$RUN_MODEL" -- "$$RUN_PROMPT"
 
 test: llvm ptxas
 	cargo test --workspace --no-fail-fast -- --nocapture $(TEST_FLAGS)
+	scripts/setup.sh clients
+	$(TOOLS)/pytest -q -rs -p no:cacheprovider examples/cli/tests/server
 
 test-full:
-	model=$$($(MAKE) -s test-model) && PHOBOS_TEST_MODEL=$$model $(MAKE) test TEST_FLAGS=--include-ignored
+	model=$$($(MAKE) -s test-model) && PHOBOS_TEST_MODEL=$$model PHOBOS_TEST_SOAK_SECONDS=300 \
+	    $(MAKE) test TEST_FLAGS=--include-ignored
+	$(MAKE) test-browser test-downstream test-windows
+
+test-browser: llvm
+	cargo test --workspace --test cli --no-run
+	scripts/setup.sh browser
+	$(TOOLS)/pytest -q -rs -p no:cacheprovider examples/cli/tests/browser
+
+test-downstream: dist
+	scripts/setup.sh cmake
+	scripts/downstream.sh $(DIST)/$(PACKAGE).tar.xz
+
+test-windows: stage
+	scripts/setup.sh windows wine
+	scripts/windows.sh test $(DIST)/$(PACKAGE)
+
+stage: llvm
+	scripts/setup.sh python zig
+	scripts/stage.sh $(DIST)/$(PACKAGE)
+
+# Files are replaced and not rewritten, since a running program may have them mapped.
+install: stage
+	mkdir -p "$(DESTDIR)$(PREFIX)"
+	rm -rf "$(DESTDIR)$(PREFIX)/share/phobos/kernel-cache"
+	cp -r --remove-destination $(DIST)/$(PACKAGE)/* "$(DESTDIR)$(PREFIX)"
+
+dist: stage
+	tar -c -I 'xz -T0' --sort=name --owner=0 --group=0 -f $(DIST)/$(PACKAGE).part -C $(DIST) $(PACKAGE)
+	mv $(DIST)/$(PACKAGE).part $(DIST)/$(PACKAGE).tar.xz
 
 # Downloads the model for PHOBOS_TEST_MODEL and prints its folder. The tests' own build of `phobos` does
 # it, since `cargo run` would select other features and compile much of the tree again.
@@ -35,14 +81,43 @@ test-model: llvm
 	cargo test --workspace --no-run
 	$(PHOBOS) pull $(TEST_MODEL)
 
-lint: llvm
+# The files and llama.cpp's side take minutes to make, so they are kept.
+DEVICE ?= cpu
+GATE := target/greedy-gate
+GATE_MODELS := $(GATE)/F32.gguf $(GATE)/Q8_0.gguf $(GATE)/Q4_K_M.gguf
+NEEDED_LLAMA_CPP = $(or $(LLAMA_CPP),$(error set LLAMA_CPP to the folder in which llama.cpp is installed))
+
+greedy-gate: $(GATE)/walks.safetensors test-model
+	$(TOOLS)/python scripts/greedy_gate.py check --phobos $(PHOBOS) --device $(DEVICE) $< $(GATE_MODELS)
+
+$(GATE)/walks.safetensors: $(GATE_MODELS) scripts/greedy_prompts.json
+	$(TOOLS)/python scripts/greedy_gate.py record --llama-cpp "$(NEEDED_LLAMA_CPP)" $@ $(GATE_MODELS)
+
+$(GATE)/Q%.gguf: $(GATE)/F32.gguf
+	"$(NEEDED_LLAMA_CPP)/bin/llama-quantize" $< $@.part Q$* && mv $@.part $@
+
+$(GATE)/F32.gguf:
 	scripts/setup.sh python
+	mkdir -p $(GATE)
+	model=$$($(MAKE) -s test-model) && $(TOOLS)/python scripts/convert_llama.py "$$model" $@ --pre-tokenizer smollm
+
+# Sanitizers need a nightly compiler. Debug assertions and overflow checks are on.
+FUZZ_SECONDS ?= 900
+FUZZERS ?= $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+fuzz:
+	for name in $(FUZZERS); do \
+	    cargo fuzz run -s none --codegen-units 4 $$name -- -max_total_time=$(FUZZ_SECONDS) -timeout=20 || exit; \
+	done
+
+lint: llvm
+	scripts/setup.sh python windows
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --workspace --all-targets -- -D warnings
-	cargo clippy --workspace --no-default-features -- -D warnings
+	scripts/windows.sh check
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
-	$(TOOLS)/mypy $$(git ls-files '*.py')
+	$(TOOLS)/mypy $$(git ls-files '*.py' ':!examples/cli/tests')
 
 llvm:
 	@scripts/setup.sh llvm

@@ -4,26 +4,8 @@ use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use phobos_codegen::Compiler;
-use phobos_gguf::{Format, ModelFile, Tokenizer};
+use phobos_gguf::Format;
 use phobos_ir::{Chip, Request};
-
-const TINY_MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../phobos-nn/tests/data/llama.gguf");
-
-/// Uses the vocabulary of the model in `PHOBOS_TEST_MODEL`, or else a tiny one that merges far less.
-fn tokenize(criterion: &mut Criterion) {
-    let model = std::env::var_os("PHOBOS_TEST_MODEL").unwrap_or(TINY_MODEL.into());
-    let tokenizer = Tokenizer::new(&ModelFile::open(model).unwrap()).unwrap();
-    let mut group = criterion.benchmark_group(format!("tokenize with {} tokens", tokenizer.vocab_size()));
-    let one_word = "the".repeat(1 << 14);
-    for (name, text) in [
-        ("prose", include_str!("../docs/api.md")),
-        ("code", include_str!("host.rs")),
-        ("one word", &one_word),
-    ] {
-        group.throughput(Throughput::Bytes(text.len() as u64));
-        group.bench_function(name, |bencher| bencher.iter(|| tokenizer.encode(black_box(text))));
-    }
-}
 
 fn decode_blocks(criterion: &mut Criterion) {
     let mut weights = vec![0.0; 1 << 16];
@@ -52,5 +34,5 @@ fn compile(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(benches, tokenize, decode_blocks, compile);
+criterion_group!(benches, decode_blocks, compile);
 criterion_main!(benches);

@@ -16,8 +16,11 @@
 // Text      Text that you pass is UTF-8 with a length in bytes, and needs no terminator. Text that you
 //           get belongs to the handle that gave it, and ends in a NUL that its length leaves out. Pass
 //           NULL for `length` if you do not want it.
+// Arrays    A call that fills your array writes no more than `capacity` items, and tells how many there
+//           are in all. Pass NULL and 0 to learn that first.
 // Threads   Any number of threads may pass a handle as const at once. A call that takes it without
-//           const needs it alone. Sessions of one model may run on different threads.
+//           const needs it alone, except that calls on one session wait for each other. Sessions of
+//           one model may run on different threads.
 //
 // This file is generated from phobos-capi/src by cbindgen.
 
@@ -26,6 +29,20 @@
 
 #include <stddef.h>
 #include <stdint.h>
+
+// A kind of part of a reply. Later versions may add kinds, which you may skip.
+typedef enum {
+  // The reply has ended.
+  PHOBOS_EVENT_END = 0,
+  // A piece of the answer.
+  PHOBOS_EVENT_TEXT = 1,
+  // A piece of the thinking that comes before it.
+  PHOBOS_EVENT_REASONING = 2,
+  // A whole call to a tool. Its text is the tool's name, and phobos_session_tool_call gives the rest.
+  PHOBOS_EVENT_TOOL_CALL = 3,
+  // A poll found nothing new yet.
+  PHOBOS_EVENT_PENDING = 4,
+} phobos_event;
 
 // The kind of a failure. Later versions may add kinds.
 typedef enum {
@@ -59,7 +76,23 @@ typedef enum {
   PHOBOS_ERROR_DEVICE = 13,
   // A bug in Phobos.
   PHOBOS_ERROR_INTERNAL = 14,
+  // A saved session cannot be written or read, is damaged, or belongs to another model.
+  PHOBOS_ERROR_SAVED_SESSION = 15,
+  // A canceller stopped the call.
+  PHOBOS_ERROR_CANCELLED = 16,
+  // The call would wait for a model that its own thread has paused.
+  PHOBOS_ERROR_PAUSED = 17,
 } phobos_error_code;
+
+// How much a line of the log matters.
+typedef enum {
+  PHOBOS_LOG_ERROR = 1,
+  // Something was passed over or ignored, and the call went on.
+  PHOBOS_LOG_WARNING = 2,
+  // What was chosen, and why.
+  PHOBOS_LOG_INFO = 3,
+  PHOBOS_LOG_DEBUG = 4,
+} phobos_log_level;
 
 // A part of loading that takes time. Later versions may add stages.
 typedef enum {
@@ -69,6 +102,8 @@ typedef enum {
   PHOBOS_STAGE_QUANTIZING = 1,
   // Counted in kernels.
   PHOBOS_STAGE_COMPILING_KERNELS = 2,
+  // Counted in bytes of the experts that stay in the host's memory.
+  PHOBOS_STAGE_PINNING_EXPERTS = 3,
 } phobos_stage;
 
 // Why a reply ended. Later versions may add reasons.
@@ -81,6 +116,10 @@ typedef enum {
   PHOBOS_FINISH_LENGTH = 2,
   // The session's context is full.
   PHOBOS_FINISH_CONTEXT_FULL = 3,
+  // It was cancelled.
+  PHOBOS_FINISH_CANCELLED = 4,
+  // The model ended its turn with calls to tools, and waits for their results.
+  PHOBOS_FINISH_TOOL_CALLS = 5,
 } phobos_finish_reason;
 
 // Who wrote a message.
@@ -89,7 +128,31 @@ typedef enum {
   PHOBOS_ROLE_USER = 1,
   PHOBOS_ROLE_ASSISTANT = 2,
   PHOBOS_ROLE_TOOL = 3,
+  // OpenAI's newer name for the system, which is what the model sees.
+  PHOBOS_ROLE_DEVELOPER = 4,
 } phobos_role;
+
+// A way to say what form an answer must have.
+typedef enum {
+  // JSON that is valid under a JSON schema, with its keys in the schema's order.
+  PHOBOS_CONSTRAINT_JSON_SCHEMA = 0,
+  // Text that a regular expression matches whole, in the syntax of Rust's `regex` crate.
+  PHOBOS_CONSTRAINT_REGEX = 1,
+  // Text that the rule `start` of a grammar derives, in llguidance's dialect of Lark.
+  PHOBOS_CONSTRAINT_GRAMMAR = 2,
+} phobos_constraint;
+
+// Whether the model calls a tool.
+typedef enum {
+  // The model decides, as by default.
+  PHOBOS_TOOL_CHOICE_AUTO = 0,
+  // It answers, and the tools are left out of its prompt.
+  PHOBOS_TOOL_CHOICE_NONE = 1,
+  // After any thinking, it writes one or more calls and nothing else.
+  PHOBOS_TOOL_CHOICE_REQUIRED = 2,
+  // After any thinking, it writes one call of the tool that is named.
+  PHOBOS_TOOL_CHOICE_NAMED = 3,
+} phobos_tool_choice;
 
 // The type of a scalar, or of a tensor's elements.
 typedef enum {
@@ -111,6 +174,9 @@ typedef enum {
 // Memory on a device.
 typedef struct phobos_buffer phobos_buffer;
 
+// Stops a session's reply from another thread. It keeps neither session nor model alive.
+typedef struct phobos_canceller phobos_canceller;
+
 // A card or the simulator, on which your own kernels run.
 //
 // A card is used through its primary context, which the CUDA runtime and PyTorch share. A `stream` is a
@@ -124,7 +190,7 @@ typedef struct phobos_error phobos_error;
 typedef struct phobos_function phobos_function;
 
 // How a reply is sampled and when it ends. The call that starts the reply checks the ranges. The steps
-// apply in this order: penalties, top-k, top-p, min-p, temperature.
+// apply in this order: penalties, the constraint, top-k, top-p, min-p, temperature.
 typedef struct phobos_generate_options phobos_generate_options;
 
 // A kernel compiled for one chip: PTX for the CUDA driver, and what a launch must satisfy.
@@ -132,6 +198,9 @@ typedef struct phobos_kernel phobos_kernel;
 
 // What to compile: `.ph` source, which of its kernels, and the settings of its constants.
 typedef struct phobos_kernel_request phobos_kernel_request;
+
+// Stops a load from another thread, or from its progress callback.
+typedef struct phobos_load_canceller phobos_load_canceller;
 
 // Settings for phobos_model_load, which checks their ranges.
 typedef struct phobos_load_options phobos_load_options;
@@ -145,6 +214,10 @@ typedef struct phobos_model phobos_model;
 // A conversation's place in the model's KV cache, and the reply in progress. It stays usable after an error.
 typedef struct phobos_session phobos_session;
 
+// Given a line of the log, which lasts until it returns. It is called on any thread, but never on two at
+// once. It must not call the library, throw or jump out.
+typedef void (*phobos_log_callback)(void *user, phobos_log_level level, const char *text, size_t length);
+
 // Told how far a stage has come. It must not throw or jump out.
 typedef void (*phobos_progress_callback)(void *user, phobos_stage stage, uint64_t done, uint64_t total);
 
@@ -154,6 +227,118 @@ extern "C" {
 
 // The library's version, such as "0.1.0".
 const char *phobos_version(void);
+
+// With 0, a model that does not fit the card is refused. By default its experts stay in the host's memory, and
+// if that is not enough its last layers run on the CPU.
+void phobos_load_options_set_offload(phobos_load_options *options,
+                                     int allowed);
+
+// Runs exactly so many of the last layers on the CPU, with the head if there are any. At least one layer is on
+// the card. By default there are as few as let the rest fit.
+void phobos_load_options_set_cpu_layers(phobos_load_options *options,
+                                        size_t layers);
+
+// Keeps a model's experts in the host's memory even if they would fit the card, with a cache there of at most
+// this size. Only such a model can give memory back while it runs. By default the cache is for models that do
+// not fit, and takes what is free.
+void phobos_load_options_set_expert_cache(phobos_load_options *options, uint64_t bytes);
+
+// The CPU and the GPU round differently, so as experts move between them one seed may give different text.
+// With 1, the same calls give the same bits in any cache of the same size, at a lower rate. The cache then
+// holds the same experts throughout, and does not yield to other programs.
+void phobos_load_options_set_fixed_placement(phobos_load_options *options, int enabled);
+
+// Replaces the VRAM limit, at any time and from any thread. When this returns, which is after the present pass,
+// the cache of experts has shrunk or grown to suit. UINT64_MAX lifts the limit.
+//
+// Nothing else can shrink, short of phobos_model_pause. If the rest needs more than `bytes`, the cache is
+// emptied, the model goes on working, and the error is PHOBOS_ERROR_OUT_OF_DEVICE_MEMORY.
+phobos_error *phobos_model_set_vram_budget(const phobos_model *model,
+                                           uint64_t bytes);
+
+// How many of the model's last layers run on the CPU, if the others are on a card.
+size_t phobos_model_cpu_layers(const phobos_model *model);
+
+// The cache of experts: how many it has room for, of how many in the model; how often a token's pick was in it
+// and how often not; and the bytes that passes have copied to the card. Counts are since the model was loaded
+// or resumed. All are 0 if it has no such cache. Pass NULL for a result that you do not want.
+void phobos_model_expert_cache(const phobos_model *model,
+                               size_t *slots,
+                               size_t *experts,
+                               uint64_t *hits,
+                               uint64_t *misses,
+                               uint64_t *bytes_copied);
+
+// Offers the model a tool in phobos_session_chat. `json` is {"name": .., "description": .., "parameters":
+// a JSON schema}, bare or wrapped as OpenAI's API has it. With "strict": true beside the name, calls are held
+// to the schema.
+phobos_error *phobos_generate_options_add_tool(phobos_generate_options *options,
+                                               const char *json,
+                                               size_t length);
+
+// Takes a phobos_tool_choice. `name` is read only with PHOBOS_TOOL_CHOICE_NAMED.
+phobos_error *phobos_generate_options_set_tool_choice(phobos_generate_options *options,
+                                                      uint32_t choice,
+                                                      const char *name,
+                                                      size_t length);
+
+// With 0, a reply ends at its first call to a tool. By default it may go on.
+void phobos_generate_options_set_parallel_calls(phobos_generate_options *options, int enabled);
+
+// Has phobos_session_chat leave out the oldest turns until the context has `room` for so many tokens of
+// reply. System messages and the last turn stay. By default, a conversation that does not fit is an error.
+void phobos_generate_options_set_drop_oldest_turns(phobos_generate_options *options, size_t room);
+
+// Asks the model to think before it answers in a chat or, with 0, not to. By default its template decides,
+// and a template with no such switch ignores this.
+void phobos_generate_options_set_thinking(phobos_generate_options *options, uint32_t enabled);
+
+// As phobos_session_next, which gives the answer alone, for all parts of the reply.
+phobos_error *phobos_session_next_event(phobos_session *session,
+                                        phobos_event *event,
+                                        const char **text,
+                                        size_t *length);
+
+// As phobos_session_next_event, but it never waits. `text` is NULL with PHOBOS_EVENT_PENDING.
+phobos_error *phobos_session_poll_event(phobos_session *session,
+                                        phobos_event *event,
+                                        const char **text,
+                                        size_t *length);
+
+// How many tools the latest reply has called so far.
+size_t phobos_session_tool_call_count(const phobos_session *session);
+
+// One of those calls, or NULLs if there is no such. `arguments` is a JSON object, which may break the schema
+// of a tool that is not strict, and `name` may be one that the model invented. The texts hold no NUL but their
+// terminator, and last until the reply is replaced or cleared. Pass NULL for one that you do not want.
+void phobos_session_tool_call(const phobos_session *session,
+                              size_t index,
+                              const char **id,
+                              const char **name,
+                              const char **arguments);
+
+// Appends the session's latest reply as the assistant's turn, with its thinking and its calls to tools.
+phobos_error *phobos_messages_add_reply(phobos_messages *messages, const phobos_session *session);
+
+// Appends what a tool returned to the call with this id.
+phobos_error *phobos_messages_add_tool_result(phobos_messages *messages,
+                                              const char *id,
+                                              size_t id_length,
+                                              const char *content,
+                                              size_t content_length);
+
+// For a conversation that was stored elsewhere: gives its last turn, an assistant's, a call to a tool.
+// Arguments that are no JSON object reach the model as {}.
+phobos_error *phobos_messages_add_tool_call(phobos_messages *messages,
+                                            const char *id,
+                                            size_t id_length,
+                                            const char *name,
+                                            size_t name_length,
+                                            const char *arguments,
+                                            size_t arguments_length);
+
+// For a conversation that was stored elsewhere: gives its last turn, an assistant's, its thinking.
+phobos_error *phobos_messages_set_reasoning(phobos_messages *messages, const char *text, size_t length);
 
 // Opens "cuda", "cuda:1", "sim", "sim:sm_75", or "auto": the first card, or else the simulator.
 phobos_error *phobos_device_new(const char *name, size_t length, phobos_device **device);
@@ -249,6 +434,14 @@ void phobos_generate_options_set_penalty_window(phobos_generate_options *options
 // Makes sampling repeatable. By default every reply draws a new seed.
 void phobos_generate_options_set_seed(phobos_generate_options *options, uint64_t seed);
 
+// Notes each token's log-probability, and those of the `alternatives` likeliest tokens in its place, up to
+// 256, for phobos_session_logprob. Off by default.
+void phobos_generate_options_set_logprobs(phobos_generate_options *options, size_t alternatives);
+
+// Unless `enabled` is 0, checks up to seven guessed tokens in each pass where the reply repeats earlier
+// text. The reply is the same, and comes sooner if it quotes or edits its prompt. Off by default.
+void phobos_generate_options_set_speculate(phobos_generate_options *options, int enabled);
+
 // Ends the reply after this many tokens; with 0 the model only reads the prompt. By default the context
 // is the limit.
 void phobos_generate_options_set_max_tokens(phobos_generate_options *options, size_t tokens);
@@ -257,6 +450,62 @@ void phobos_generate_options_set_max_tokens(phobos_generate_options *options, si
 phobos_error *phobos_generate_options_add_stop(phobos_generate_options *options,
                                                const char *text,
                                                size_t length);
+
+// Holds the answer to `source`, of up to 256 KiB, whose `kind` is a phobos_constraint. It has that form in full
+// if the model itself ends the reply. Thinking stays free, and the model may call a tool instead.
+//
+// The call that starts the reply compiles it, and names what it cannot enforce. In a build without the
+// `constraints` feature that call gives PHOBOS_ERROR_UNSUPPORTED, as it does for a strict tool or a forced call.
+phobos_error *phobos_generate_options_set_constraint(phobos_generate_options *options,
+                                                     uint32_t kind,
+                                                     const char *source,
+                                                     size_t length);
+
+// Does all work on the card in this CUcontext, such as one that is shared with graphics, and so on that
+// context's card. It must outlive the model and its sessions. The default, NULL, is the card's primary context.
+void phobos_load_options_set_cuda_context(phobos_load_options *options,
+                                          void *context);
+
+// The CUDA priority of the model's streams among others in the same context. Lower numbers go first, and
+// the driver clamps them to the card's range. The default, 0, is the last.
+void phobos_load_options_set_stream_priority(phobos_load_options *options, int32_t priority);
+
+// The most shared memory for one kernel's block, which a context that is shared with graphics gives as
+// CU_LIMIT_SHMEM_SIZE. The default is all that the chip has. Kernels are compiled for the limit, so a pack
+// must be made for it too.
+void phobos_load_options_set_shared_memory_limit(phobos_load_options *options, uint32_t bytes);
+
+// Has the model work on the card for at most `slice_ms` milliseconds, and then leave it alone for the rest
+// of `period_ms`, which is usually one frame and at most 10,000. It applies to all sessions, from the next
+// pass on, and may change at any time. The CPU is not paced.
+phobos_error *phobos_model_set_pace(const phobos_model *model, double slice_ms, double period_ms);
+
+// Lets the model work at full speed, as it does when it is loaded.
+void phobos_model_clear_pace(const phobos_model *model);
+
+// What the model has taken of the card since its pace was last set: the number of slices, and the
+// milliseconds of the longest and of them all. Pass NULL for a result that you do not want.
+void phobos_model_slices(const phobos_model *model, uint64_t *count, double *longest_ms, double *total_ms);
+
+// Stops all work once the present pass has ended, moves what the sessions have read to the host's memory,
+// and frees everything on the card. A model on the CPU only stops. Pausing twice does no more than once.
+//
+// Until phobos_model_resume, polls find nothing new and calls that need a pass wait. On the thread that
+// paused they could wait for ever, so there they fail with PHOBOS_ERROR_PAUSED. All else works, cancelling,
+// saving and restoring included.
+phobos_error *phobos_model_pause(const phobos_model *model);
+
+// Loads the weights again, and has every session and reply go on from where it was. After an error, such as
+// too little memory on the card, the model is still paused and nothing is lost.
+phobos_error *phobos_model_resume(const phobos_model *model);
+
+// 1 while the model is paused, and otherwise 0.
+int phobos_model_is_paused(const phobos_model *model);
+
+// Fills `streams` with the CUstreams on which the model works, for a host that schedules them against its
+// graphics. They are valid until the model is paused or freed, and resuming makes new ones. Off a card
+// there are none.
+void phobos_model_cuda_streams(const phobos_model *model, void **streams, size_t capacity, size_t *count);
 
 // A request for the source in a file, which is read when it is compiled. Imports are relative to it.
 phobos_error *phobos_kernel_request_from_file(const char *path,
@@ -311,6 +560,10 @@ const char *phobos_kernel_entry(const phobos_kernel *kernel, size_t *length);
 // which are the "parameters" (a tensor is one pointer) and then the "extents".
 const char *phobos_kernel_contract(const phobos_kernel *kernel, size_t *length);
 
+// Sends the library's log to `callback` with `user`, down to `level`, a phobos_log_level. NULL, the default,
+// discards it. Once this returns, the earlier callback is not running and is never called again.
+phobos_error *phobos_set_log_callback(phobos_log_callback callback, void *user, uint32_t level);
+
 // The defaults, which each setter names.
 phobos_load_options *phobos_load_options_new(void);
 
@@ -325,8 +578,14 @@ phobos_error *phobos_load_options_set_quantize(phobos_load_options *options,
                                                const char *format,
                                                size_t length);
 
-// The threads of the CPU backend, up to 1,024. The default is one per physical core.
-void phobos_load_options_set_threads(phobos_load_options *options, size_t threads);
+// How keys and values are cached: the default, "F16", or "Q8_0", which takes 53% of the memory.
+phobos_error *phobos_load_options_set_kv_type(phobos_load_options *options,
+                                              const char *format,
+                                              size_t length);
+
+// The threads of the CPU, for all of a model or for what is offloaded, up to 1,024. The default is one per physical core.
+void phobos_load_options_set_threads(phobos_load_options *options,
+                                     size_t threads);
 
 // The most tokens in one session. The default is the model's trained context, capped at 8,192.
 void phobos_load_options_set_context(phobos_load_options *options, size_t tokens);
@@ -334,6 +593,16 @@ void phobos_load_options_set_context(phobos_load_options *options, size_t tokens
 // How many full contexts the KV cache holds, up to 4,096. The default is 1. Any number of sessions may
 // share the cache, each taking what its tokens need.
 void phobos_load_options_set_sequences(phobos_load_options *options, size_t sequences);
+
+// The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session goes
+// on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB.
+void phobos_load_options_set_snapshot_limit(phobos_load_options *options, uint64_t bytes);
+
+// Unless `enabled` is 0, each new prompt starts from the longest prefix that any of the model's sessions has
+// read, and what a freed session has read is kept until the room is needed. Off by default, since the count of
+// cached tokens then tells one user how another's prompt began.
+void phobos_load_options_set_share_prefixes(phobos_load_options *options,
+                                            int enabled);
 
 // The most bytes to allocate on the card, apart from the driver's context. The default is what is free.
 void phobos_load_options_set_vram_limit(phobos_load_options *options, uint64_t bytes);
@@ -343,6 +612,28 @@ void phobos_load_options_set_progress(phobos_load_options *options,
                                       phobos_progress_callback callback,
                                       void *user);
 
+// The one folder in which compiled kernels are looked for and kept. An empty path means none. By default
+// they are looked for in the packs beside the program and the library, and kept in `~/.phobos/kernel-cache`.
+phobos_error *phobos_load_options_set_kernel_cache(phobos_load_options *options,
+                                                   const char *path,
+                                                   size_t length);
+
+// With 0, loading writes no file: kernels that had to be compiled are not kept. NVIDIA's driver has a cache
+// of its own, which the variable CUDA_CACHE_DISABLE turns off.
+void phobos_load_options_set_kernel_cache_writes(phobos_load_options *options, int enabled);
+
+// Lets `canceller` stop loads with these options. It may be freed at any time. NULL turns that off.
+void phobos_load_options_set_canceller(phobos_load_options *options, const phobos_load_canceller *canceller);
+
+// One that has not cancelled.
+phobos_load_canceller *phobos_load_canceller_new(void);
+
+// Ends every load that has this canceller, now or later, with PHOBOS_ERROR_CANCELLED. This returns at once.
+// A load returns when it has finished its present kernels or weights, and has freed all that it took.
+void phobos_load_canceller_cancel(const phobos_load_canceller *canceller);
+
+void phobos_load_canceller_free(phobos_load_canceller *canceller);
+
 // Loads a GGUF file, any shard of a split one, or a Hugging Face folder. On Unix, `path` need not be
 // UTF-8. The files are mapped, so they must not be changed in place while the model is alive.
 phobos_error *phobos_model_load(const char *path,
@@ -350,11 +641,30 @@ phobos_error *phobos_model_load(const char *path,
                                 const phobos_load_options *options,
                                 phobos_model **model);
 
+// Loads the GGUF that lies `offset` bytes into a larger file, such as a game's pack, and is at most `size`
+// bytes long. It is mapped, and unless `offset` is a multiple of 4 its weights are also copied.
+phobos_error *phobos_model_load_part(const char *path,
+                                     size_t length,
+                                     uint64_t offset,
+                                     uint64_t size,
+                                     const phobos_load_options *options,
+                                     phobos_model **model);
+
+// Loads the GGUF in `buffer`. That stays yours, and must be there unchanged until the model and its sessions
+// are freed. Unless it starts at a multiple of 4, its weights are also copied.
+phobos_error *phobos_model_load_bytes(const void *buffer,
+                                      size_t size,
+                                      const phobos_load_options *options,
+                                      phobos_model **model);
+
 // Its memory and threads are released once its sessions are freed too.
 void phobos_model_free(phobos_model *model);
 
 // The name in the model's metadata, or else its file's.
 const char *phobos_model_name(const phobos_model *model, size_t *length);
+
+// The backend that was chosen: "cuda:N", "cpu" or "sim:CHIP". See phobos_model_fallback_reason for why.
+const char *phobos_model_backend(const phobos_model *model, size_t *length);
 
 // The name of the device that the model runs on, for a person.
 const char *phobos_model_device(const phobos_model *model, size_t *length);
@@ -364,6 +674,13 @@ const char *phobos_model_fallback_reason(const phobos_model *model, size_t *leng
 
 // The most tokens in one session.
 size_t phobos_model_context(const phobos_model *model);
+
+// How full the KV cache is, in tokens of whole pages: what it has room for, what sessions hold, and what freed
+// sessions have left for later prompts. Pass NULL for a count that you do not want.
+void phobos_model_cache_use(const phobos_model *model,
+                            size_t *capacity,
+                            size_t *held,
+                            size_t *reusable);
 
 // The bytes that the model holds on its device, apart from the driver's own.
 uint64_t phobos_model_memory(const phobos_model *model);
@@ -383,6 +700,20 @@ phobos_error *phobos_messages_add(phobos_messages *messages,
 // A new, empty session. It keeps the model alive.
 phobos_error *phobos_session_new(const phobos_model *model, phobos_session **session);
 
+// A second session that has read the same tokens, with no reply. The two share the cache for those.
+phobos_error *phobos_session_fork(const phobos_session *origin, phobos_session **session);
+
+// Writes the session's tokens and its part of the cache to a file, whole or not at all. The model's other
+// sessions wait meanwhile.
+phobos_error *phobos_session_save(const phobos_session *session, const char *path, size_t length);
+
+// A new session from a file that phobos_session_save wrote with the same model. If that was on another kind
+// of device or in another version, the model reads the tokens again when it needs them.
+phobos_error *phobos_session_restore(const phobos_model *model,
+                                     const char *path,
+                                     size_t length,
+                                     phobos_session **session);
+
 // Cancels any reply, and gives the session's part of the KV cache back.
 void phobos_session_free(phobos_session *session);
 
@@ -399,20 +730,126 @@ phobos_error *phobos_session_complete(phobos_session *session,
                                       size_t length,
                                       const phobos_generate_options *options);
 
+// Starts to write what belongs between `prefix` and `suffix`, as an editor's completion does. Both stay plain
+// text. A model with no tokens for this gives PHOBOS_ERROR_UNSUPPORTED.
+phobos_error *phobos_session_infill(phobos_session *session,
+                                    const char *prefix,
+                                    size_t prefix_length,
+                                    const char *suffix,
+                                    size_t suffix_length,
+                                    const phobos_generate_options *options);
+
 // Runs the model until the reply has more text, and sets `text` to that piece, or to NULL at the end.
 // A piece is whole UTF-8 characters, and lasts until the next call that takes the session without const.
-// The model works only inside this call, so to cancel, stop calling it.
+// The model starts at the first call, and then runs at most a few dozen tokens ahead of them.
 phobos_error *phobos_session_next(phobos_session *session, const char **text, size_t *length);
+
+// As phobos_session_next, but it never waits: the piece is empty if the model has nothing new yet. From the
+// first poll on, a thread of the model's own does the work.
+phobos_error *phobos_session_poll(phobos_session *session, const char **text, size_t *length);
+
+// Ends the reply at once, in its prompt or later, without waiting for the device. What the model has read
+// stays in the cache for the next prompt.
+void phobos_session_cancel(phobos_session *session);
+
+// A handle with which another thread can cancel the session's replies, even while one waits for them.
+phobos_error *phobos_canceller_new(const phobos_session *session, phobos_canceller **canceller);
+
+// Ends the session's present reply, and no later one. It returns at once, and a thread that is waiting in
+// phobos_session_next returns within one pass, or under a pace within one slice.
+void phobos_canceller_cancel(const phobos_canceller *canceller);
+
+void phobos_canceller_free(phobos_canceller *canceller);
+
+// Gives token `index` of the latest reply, with the natural logarithm of its probability before penalties,
+// filters and temperature. A `rank` from 1 gives the likeliest tokens in its place instead. The reply's
+// options must have asked for log-probabilities. Pass NULL for a result that you do not want.
+phobos_error *phobos_session_logprob(phobos_session *session,
+                                     size_t index,
+                                     size_t rank,
+                                     uint32_t *token,
+                                     float *logprob);
 
 // Why the latest reply ended.
 phobos_finish_reason phobos_session_finish_reason(const phobos_session *session);
 
-// Counts the latest reply's tokens: its whole prompt, the part of that which the session already held,
-// and what the model has generated. Pass NULL for a count that you do not want.
+// Counts the latest reply's tokens: its whole prompt, the part of that which was not read again, and
+// what the model has generated. Pass NULL for a count that you do not want.
 void phobos_session_usage(const phobos_session *session, size_t *prompt, size_t *cached, size_t *generated);
+
+// Counts the guesses that speculation has made in the latest reply, and those that were right. Pass NULL
+// for a count that you do not want.
+void phobos_session_guesses(const phobos_session *session, size_t *drafted, size_t *accepted);
+
+// How many messages were left out of the latest reply's prompt, after
+// phobos_generate_options_set_drop_oldest_turns.
+size_t phobos_session_dropped_messages(const phobos_session *session);
 
 // Forgets the conversation and any reply, and gives the session's part of the KV cache back.
 void phobos_session_clear(phobos_session *session);
+
+// The number of tokens that the model has, and so of logits after each.
+size_t phobos_model_vocab_size(const phobos_model *model);
+
+// Fills `tokens` with those of plain text: no BOS is added, and no marker becomes a control token.
+phobos_error *phobos_model_tokenize(const phobos_model *model,
+                                    const char *text,
+                                    size_t length,
+                                    uint32_t *tokens,
+                                    size_t capacity,
+                                    size_t *count);
+
+// Fills `text` with the UTF-8 of `tokens`, and no terminator. Control tokens are spelled out, and a broken
+// character becomes U+FFFD.
+phobos_error *phobos_model_detokenize(const phobos_model *model,
+                                      const uint32_t *tokens,
+                                      size_t count,
+                                      char *text,
+                                      size_t capacity,
+                                      size_t *length);
+
+// Fills `bytes` with those of one token, which may be part of a character. A control token gives its marker,
+// and one outside the vocabulary gives nothing.
+void phobos_model_token_bytes(const phobos_model *model,
+                              uint32_t token,
+                              char *bytes,
+                              size_t capacity,
+                              size_t *length);
+
+// Fills `tokens` with the prompt that phobos_session_chat would give the model.
+phobos_error *phobos_model_chat_tokens(const phobos_model *model,
+                                       const phobos_messages *messages,
+                                       const phobos_generate_options *options,
+                                       uint32_t *tokens,
+                                       size_t capacity,
+                                       size_t *count);
+
+// Starts to continue exactly these tokens, reusing the part that the session already holds.
+phobos_error *phobos_session_generate(phobos_session *session,
+                                      const uint32_t *tokens,
+                                      size_t count,
+                                      const phobos_generate_options *options);
+
+// Has the model read `tokens` after those that the session holds, in place of any reply, and gives the
+// likeliest next token unless `next` is NULL.
+phobos_error *phobos_session_feed(phobos_session *session,
+                                  const uint32_t *tokens,
+                                  size_t count,
+                                  uint32_t *next);
+
+// As phobos_session_feed, but gives the logits after each token: `count` rows of phobos_model_vocab_size,
+// for all of which `logits` must have the `capacity`. For the last row alone, feed the other tokens first.
+phobos_error *phobos_session_score(phobos_session *session,
+                                   const uint32_t *tokens,
+                                   size_t count,
+                                   float *logits,
+                                   size_t capacity);
+
+// Fills `tokens` with those that the model has read in this session.
+void phobos_session_tokens(const phobos_session *session, uint32_t *tokens, size_t capacity, size_t *count);
+
+// Forgets any reply, and all but the first `length` tokens.
+void phobos_session_truncate(phobos_session *session, size_t length);
 
 #ifdef __cplusplus
 }  // extern "C"

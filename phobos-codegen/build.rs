@@ -7,8 +7,12 @@ use sha2::{Digest, Sha256};
 
 fn main() -> io::Result<()> {
     let mut hash = Sha256::new_with_prefix(env!("CARGO_PKG_VERSION"));
-    // A published crate has no sibling folder, and there the version says enough.
-    for folder in ["src", "../phobos-ir/src"].map(Path::new).into_iter().filter(|folder| folder.is_dir()) {
+    // A published crate has no such sibling. In a checkout that was moved, the path that Cargo kept is stale.
+    let front_end = match Path::new("../phobos-ir/src") {
+        sibling if sibling.is_dir() => sibling.into(),
+        _ => PathBuf::from(std::env::var_os("DEP_PHOBOS_IR_SOURCES").unwrap_or_default()),
+    };
+    for folder in [Path::new("src"), &front_end] {
         println!("cargo:rerun-if-changed={}", folder.display());
         hash_folder(folder, &mut hash)?;
     }

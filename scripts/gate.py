@@ -26,6 +26,44 @@ Logits = NDArray[np.float32]
 Tokens = NDArray[np.int32]
 Check = tuple[bool, str]
 
+NEAR_TIE = 5e-3
+"""Rounding can make a right device choose another expert when the router's margin is below this."""
+ROUTED_MEDIAN = 1e-2
+"""Losing one expert in eight moves a stand-in's logits by 2e-2 to 3e-2, which is within the usual bound."""
+
+
+class Failure(SystemExit):
+    """A check could not be made. Uncaught, it ends the program with its message."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The right logits after each token, and bounds on the relative L2 error of a position."""
+
+    tokens: Tokens
+    logits: Logits
+    median: float
+    worst: float
+    margins: Logits | None = None
+    """For a model with experts, each position's least router margin."""
+
+    def check(self, route: str, got: Logits) -> Check:
+        if got.shape != self.logits.shape:
+            return False, f"{route}: the logits are {got.shape}, not {self.logits.shape}"
+        if not np.isfinite(got).all():
+            return False, f"{route}: some logits are not finite"
+        errors = np.linalg.norm(got - self.logits, axis=1) / np.linalg.norm(self.logits, axis=1)
+        kept = np.arange(errors.size) if self.margins is None else np.flatnonzero(self.margins >= NEAR_TIE)
+        ties = f"; {errors.size - kept.size} of {errors.size} positions are near a router's tie"
+        if 4 * kept.size < errors.size:
+            return False, f"{route}: too few positions can be compared{ties}"
+        median, worst = float(np.median(errors[kept])), kept[errors[kept].argmax()]
+        return bool(median <= self.median and errors[worst] <= self.worst), (
+            f"{route}: relative L2 {median:.2e} at the median (bound {self.median:g}), "
+            f"{errors[worst]:.2e} at the worst, position {worst} (bound {self.worst:g})"
+            + (ties if kept.size < errors.size else "")
+        )
+
 
 @dataclass(frozen=True)
 class Model:
@@ -38,7 +76,7 @@ class Model:
     def command(self, *arguments: str | Path) -> str:
         done = subprocess.run([self.phobos.absolute(), *arguments], stdout=subprocess.PIPE, encoding="utf-8")
         if done.returncode != 0:
-            sys.exit(f"gate: phobos {' '.join(map(str, arguments))} exited with {done.returncode}")
+            raise Failure(f"gate: phobos {' '.join(map(str, arguments))} exited with {done.returncode}")
         return done.stdout
 
     def vocab_size(self) -> int:
@@ -46,49 +84,48 @@ class Model:
             r"^ *token_embd\.weight .* x (\d+)", self.command("inspect", self.path), re.MULTILINE
         )
         if found is None:
-            sys.exit(f"gate: {self.path} has no token_embd.weight")
+            raise Failure(f"gate: {self.path} has no token_embd.weight")
         return int(found[1])
 
-    def score(self, tokens: Tokens, *flags: str) -> Logits:
+    def random_tokens(self, count: int, seed: int) -> Tokens:
+        return np.random.default_rng(seed).integers(self.vocab_size(), size=count, dtype=np.int32)
+
+    def oracle(self, tokens: Tokens, median: float | None = None, worst: float = 1e-1) -> Expected:
+        tensors = self.tensors(tokens, "--oracle")
+        margins = tensors.get("router_margins")
+        if median is None:
+            median = 5e-2 if margins is None else ROUTED_MEDIAN
+        return Expected(tokens, tensors["logits"], median, worst, margins)
+
+    def score(self, tokens: Tokens, device: str, batch: int | None) -> Logits:
+        return self.tensors(tokens, "--device", device, "--batch", str(batch or tokens.size))["logits"]
+
+    def tensors(self, tokens: Tokens, *flags: str) -> dict[str, Logits]:
         with tempfile.TemporaryDirectory() as folder:
             source, result = Path(folder, "tokens.safetensors"), Path(folder, "logits.safetensors")
             save_file({"tokens": tokens}, source)
             self.command("score", "-m", self.path, "--tokens", source, "-o", result, *self.flags, *flags)
-            return load_file(result)["logits"]
+            return load_file(result)
 
 
 def routes(model: Model, tokens: Tokens, args: argparse.Namespace) -> Iterator[tuple[str, Logits]]:
     """The device's logits on each route under test."""
     for batch in args.batch or [None, 1]:
         name = "one batch" if batch is None else f"batch {batch}"
-        flags = [] if batch is None else ["--batch", str(batch)]
-        yield f"{args.device}, {name}", model.score(tokens, "--device", args.device, *flags)
-
-
-def compare(route: str, got: Logits, want: Logits, args: argparse.Namespace) -> Check:
-    """Relative L2 error of each position's logits. A NaN fails, since no comparison with it holds."""
-    if got.shape != want.shape:
-        return False, f"{route}: the logits are {got.shape}, not {want.shape}"
-    exact = want.astype(np.float64)
-    errors = np.linalg.norm(got - exact, axis=1) / np.linalg.norm(exact, axis=1)
-    median, worst = float(np.median(errors)), float(errors.max())
-    return median <= args.median and worst <= args.worst, (
-        f"{route}: relative L2 {median:.2e} at the median (bound {args.median:g}), "
-        f"{worst:.2e} at the worst, position {errors.argmax()} (bound {args.worst:g})"
-    )
+        yield f"{args.device}, {name}", model.score(tokens, args.device, batch)
 
 
 def against_oracle(model: Model, args: argparse.Namespace) -> Iterator[Check]:
-    tokens = np.random.default_rng(args.seed).integers(model.vocab_size(), size=args.tokens, dtype=np.int32)
-    want = model.score(tokens, "--oracle")
-    for route, got in routes(model, tokens, args):
-        yield compare(route, got, want, args)
+    expected = model.oracle(model.random_tokens(args.tokens, args.seed), args.median, args.worst)
+    for route, got in routes(model, expected.tokens, args):
+        yield expected.check(route, got)
 
 
 def against_reference(model: Model, args: argparse.Namespace) -> Iterator[Check]:
-    reference = load_file(args.file)
-    for route, got in routes(model, reference["tokens"], args):
-        yield compare(route, got, reference["logits"], args)
+    stored = load_file(args.file)
+    expected = Expected(stored["tokens"], stored["logits"], args.median, args.worst)
+    for route, got in routes(model, expected.tokens, args):
+        yield expected.check(route, got)
 
 
 def along_walks(model: Model, args: argparse.Namespace) -> Iterator[Check]:
@@ -120,8 +157,9 @@ def parse_arguments() -> argparse.Namespace:
     for mode, check in [(oracle, against_oracle), (reference, against_reference), (walks, along_walks)]:
         mode.add_argument("model")
         mode.set_defaults(check=check)
-    for mode, median, worst in [(oracle, 5e-2, 1e-1), (reference, 5e-3, 5e-3)]:
-        mode.add_argument("--median", type=float, default=median, help="bound at the median (%(default)g)")
+    oracle.add_argument("--median", type=float, help="bound at the median (0.05, or 0.01 with experts)")
+    reference.add_argument("--median", type=float, default=5e-3, help="bound at the median (%(default)g)")
+    for mode, worst in [(oracle, 1e-1), (reference, 5e-3)]:
         mode.add_argument("--worst", type=float, default=worst, help="bound at the worst (%(default)g)")
     oracle.add_argument("--tokens", type=int, default=80, help="how many (%(default)d)")
     oracle.add_argument("--seed", type=int, default=1)

@@ -4,6 +4,13 @@
 #   scripts/setup.sh llvm     LLVM and MLIR 22 with a C++ compiler, to build (system packages)
 #   scripts/setup.sh ptxas    NVIDIA's assembler, for the tests (in target/tools)
 #   scripts/setup.sh python   the linters and the scripts' libraries (in target/tools)
+#   scripts/setup.sh clients  OpenAI's clients and a coding agent, for the server's tests (in target/tools)
+#   scripts/setup.sh nginx    nginx, to test its configuration (a system package)
+#   scripts/setup.sh browser  Chromium (a system package) and Playwright (in target/tools), for the visualizer's tests
+#   scripts/setup.sh zig      a linker that targets an older glibc, for packages (in target/tools)
+#   scripts/setup.sh cmake    CMake and pkg-config, to check packages (system packages)
+#   scripts/setup.sh windows  Rust's standard library for Windows (from conda-forge if micromamba is there, or rustup)
+#   scripts/setup.sh wine     mingw-w64 and Wine, to link and run for Windows (system packages)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -55,6 +62,24 @@ pip_install() {
     echo "$*" >"$stamp"
 }
 
+# target/tools/windows becomes a sysroot that has the target, wherever that came from.
+install_windows_library() {
+    local target=x86_64-pc-windows-msvc sysroot=$TOOLS/windows version
+    version=$(rustc --version | cut -d' ' -f2)
+    [[ $(cat "$sysroot.installed" 2>/dev/null) != "$version" ]] || return 0
+    say "installing Rust $version's standard library for $target"
+    rm -rf "$sysroot"
+    mkdir -p "$TOOLS"
+    if command -v micromamba >/dev/null; then
+        micromamba create --yes --quiet --no-deps --prefix "$PWD/$sysroot" --channel conda-forge \
+            "rust-std-$target==$version" >&2
+    else
+        rustup target add $target
+        ln -s "$(rustc --print sysroot)" "$sysroot"
+    fi
+    echo "$version" >"$sysroot.installed"
+}
+
 for part; do
     case $part in
     llvm)
@@ -66,9 +91,30 @@ for part; do
         pip_install ptxas --no-deps nvidia-cuda-nvcc==13.0.88
         ln -sfr "$TOOLS"/lib/python3*/site-packages/nvidia/cu13/bin/ptxas "$TOOLS/bin/ptxas"
         ;;
-    python)
-        pip_install python ruff==0.17.8 mypy==2.5.0 numpy safetensors==0.8.0 gguf==0.19.0 tokenizers==0.23.3
+    clients)
+        pip_install clients pytest==9.2.0 openai==3.76.1 numpy gguf==0.19.0
+        # The tests that need Node are skipped without it.
+        if command -v npm >/dev/null && ! cmp -s {examples/cli/tests/server,$TOOLS/node}/package-lock.json; then
+            say "installing with npm, into $TOOLS/node: examples/cli/tests/server/package.json"
+            rm -rf $TOOLS/node{,.part} && mkdir $TOOLS/node.part
+            cp examples/cli/tests/server/package{,-lock}.json $TOOLS/node.part
+            (cd $TOOLS/node.part && npm ci --ignore-scripts --omit optional --no-audit --no-fund --loglevel error >&2)
+            mv $TOOLS/node{.part,}
+        fi
         ;;
-    *) fail "unknown part '$part': use llvm, ptxas or python" ;;
+    nginx) apt_install nginx-light ;;
+    browser)
+        command -v chromium >/dev/null || apt_install chromium fonts-dejavu-core
+        pip_install browser pytest==9.2.0 playwright==1.66.1
+        ;;
+    python)
+        pip_install python ruff==0.17.8 mypy==2.5.0 numpy safetensors==0.8.0 gguf==0.19.0 tokenizers==0.23.3 \
+            matplotlib==3.11.2 jinja2==3.1.6
+        ;;
+    zig) pip_install zig ziglang==0.15.2 ;;
+    cmake) apt_install cmake pkg-config ;;
+    windows) install_windows_library ;;
+    wine) apt_install gcc-mingw-w64-x86-64-win32 wine wine64 ;;
+    *) fail "unknown part '$part': use llvm, ptxas, python, clients, nginx, browser, zig, cmake, windows or wine" ;;
     esac
 done

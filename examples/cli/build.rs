@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 fn main() -> io::Result<()> {
-    println!("cargo::rerun-if-changed=../kernels");
+    // The link `kernels` takes them into the published crate. A checkout on Windows may have no links.
+    let kernels = if Path::new("kernels").is_dir() { "kernels" } else { "../kernels" };
+    println!("cargo::rerun-if-changed={kernels}");
     let folder = |variable: &str| PathBuf::from(env::var_os(variable).unwrap_or_default());
     let mut entries = String::new();
-    list(&folder("CARGO_MANIFEST_DIR").join("../kernels"), "", &mut entries)?;
+    list(&folder("CARGO_MANIFEST_DIR").join(kernels), "", &mut entries)?;
     fs::write(folder("OUT_DIR").join("kernel_sources.rs"), format!("&[{entries}]"))
 }
 

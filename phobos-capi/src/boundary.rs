@@ -64,15 +64,39 @@ pub(crate) fn update<T: Default>(options: Option<&mut T>, set: impl FnOnce(T) ->
 /// # Safety
 /// Unless NULL, `start` points to `length` bytes that stay unchanged for `'a`.
 pub(crate) unsafe fn bytes<'a>(start: *const c_char, length: usize, name: &str) -> Result<&'a [u8]> {
+    // SAFETY: the caller's promise.
+    unsafe { array(start.cast(), length, name) }
+}
+
+/// # Safety
+/// Unless NULL, `start` points to `length` items that stay unchanged for `'a`.
+pub(crate) unsafe fn array<'a, T>(start: *const T, length: usize, name: &str) -> Result<&'a [T]> {
     if length == 0 {
         return Ok(&[]);
     }
     let start = required(ptr::NonNull::new(start.cast_mut()), name)?;
-    if isize::try_from(length).is_err() {
+    if std::alloc::Layout::array::<T>(length).is_err() {
         return Err(phobos_error::invalid(format!("the length of `{name}` is negative or too large")));
     }
     // SAFETY: the caller's promise.
-    Ok(unsafe { std::slice::from_raw_parts(start.as_ptr().cast(), length) })
+    Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), length) })
+}
+
+/// Gives the caller as many of `items` as it has room for, and the number of them all.
+///
+/// # Safety
+/// Unless NULL, `start` points to room for `capacity` items.
+pub(crate) unsafe fn fill<T: Copy>(
+    items: &[T],
+    start: *mut T,
+    capacity: usize,
+    count: Option<&mut MaybeUninit<usize>>,
+) {
+    if !start.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy_nonoverlapping(items.as_ptr(), start, items.len().min(capacity)) };
+    }
+    put(count, items.len());
 }
 
 /// # Safety

@@ -43,6 +43,12 @@ pub enum phobos_error_code {
     PHOBOS_ERROR_DEVICE = 13,
     /// A bug in Phobos.
     PHOBOS_ERROR_INTERNAL = 14,
+    /// A saved session cannot be written or read, is damaged, or belongs to another model.
+    PHOBOS_ERROR_SAVED_SESSION = 15,
+    /// A canceller stopped the call.
+    PHOBOS_ERROR_CANCELLED = 16,
+    /// The call would wait for a model that its own thread has paused.
+    PHOBOS_ERROR_PAUSED = 17,
 }
 
 /// Why a call failed.
@@ -68,6 +74,7 @@ impl From<Error> for phobos_error {
             Error::File(phobos_gguf::Error::Unsupported { .. }) => PHOBOS_ERROR_UNSUPPORTED,
             Error::File(_) => PHOBOS_ERROR_INVALID_MODEL,
             Error::InvalidArgument(_) => PHOBOS_ERROR_INVALID_ARGUMENT,
+            Error::Unsupported(_) => PHOBOS_ERROR_UNSUPPORTED,
             Error::Template { .. } => PHOBOS_ERROR_TEMPLATE,
             Error::ContextExceeded { .. } => PHOBOS_ERROR_CONTEXT_EXCEEDED,
             Error::CacheFull { .. } => PHOBOS_ERROR_CACHE_FULL,
@@ -77,10 +84,18 @@ impl From<Error> for phobos_error {
             Error::OutOfHostMemory { .. } => PHOBOS_ERROR_OUT_OF_HOST_MEMORY,
             Error::KernelCompile(_) => PHOBOS_ERROR_COMPILE,
             Error::Device(_) => PHOBOS_ERROR_DEVICE,
+            Error::SavedSession { .. } => PHOBOS_ERROR_SAVED_SESSION,
+            Error::Cancelled => PHOBOS_ERROR_CANCELLED,
+            Error::Paused => PHOBOS_ERROR_PAUSED,
             _ => PHOBOS_ERROR_INTERNAL,
         };
         phobos_error::new(code, error)
     }
+}
+
+/// Runs the body of a call that has no way to return an error, and gives the default instead.
+pub(crate) fn or_default<T: Default>(body: impl FnOnce() -> Option<T>) -> T {
+    catch_unwind(AssertUnwindSafe(body)).ok().flatten().unwrap_or_default()
 }
 
 /// Runs the body of a call, and returns its error or its panic in the form that C takes.

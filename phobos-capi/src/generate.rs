@@ -1,14 +1,26 @@
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
 
-use phobos_nn::GenerateOptions;
+use phobos_nn::{Constraint, GenerateOptions};
 
+use self::phobos_constraint::*;
 use crate::boundary::{required, update, utf8};
 use crate::error::{attempt, phobos_error};
 
 /// How a reply is sampled and when it ends. The call that starts the reply checks the ranges. The steps
-/// apply in this order: penalties, top-k, top-p, min-p, temperature.
+/// apply in this order: penalties, the constraint, top-k, top-p, min-p, temperature.
 #[derive(Default)]
 pub struct phobos_generate_options(pub(crate) GenerateOptions);
+
+/// A way to say what form an answer must have.
+#[repr(C)]
+pub enum phobos_constraint {
+    /// JSON that is valid under a JSON schema, with its keys in the schema's order.
+    PHOBOS_CONSTRAINT_JSON_SCHEMA = 0,
+    /// Text that a regular expression matches whole, in the syntax of Rust's `regex` crate.
+    PHOBOS_CONSTRAINT_REGEX = 1,
+    /// Text that the rule `start` of a grammar derives, in llguidance's dialect of Lark.
+    PHOBOS_CONSTRAINT_GRAMMAR = 2,
+}
 
 /// The defaults, which each setter names.
 #[unsafe(no_mangle)]
@@ -90,6 +102,26 @@ pub extern "C" fn phobos_generate_options_set_seed(options: Option<&mut phobos_g
     update(options, |options| phobos_generate_options(options.0.seed(seed)));
 }
 
+/// Notes each token's log-probability, and those of the `alternatives` likeliest tokens in its place, up to
+/// 256, for phobos_session_logprob. Off by default.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_generate_options_set_logprobs(
+    options: Option<&mut phobos_generate_options>,
+    alternatives: usize,
+) {
+    update(options, |options| phobos_generate_options(options.0.logprobs(alternatives)));
+}
+
+/// Unless `enabled` is 0, checks up to seven guessed tokens in each pass where the reply repeats earlier
+/// text. The reply is the same, and comes sooner if it quotes or edits its prompt. Off by default.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_generate_options_set_speculate(
+    options: Option<&mut phobos_generate_options>,
+    enabled: c_int,
+) {
+    update(options, |options| phobos_generate_options(options.0.speculate(enabled != 0)));
+}
+
 /// Ends the reply after this many tokens; with 0 the model only reads the prompt. By default the context
 /// is the limit.
 #[unsafe(no_mangle)]
@@ -111,6 +143,34 @@ pub unsafe extern "C" fn phobos_generate_options_add_stop(
         // SAFETY: the header's rule for text.
         let text = unsafe { utf8(text, length, "text") }?;
         update(Some(required(options, "options")?), |options| phobos_generate_options(options.0.stop(text)));
+        Ok(())
+    })
+}
+
+/// Holds the answer to `source`, of up to 256 KiB, whose `kind` is a phobos_constraint. It has that form in full
+/// if the model itself ends the reply. Thinking stays free, and the model may call a tool instead.
+///
+/// The call that starts the reply compiles it, and names what it cannot enforce. In a build without the
+/// `constraints` feature that call gives PHOBOS_ERROR_UNSUPPORTED, as it does for a strict tool or a forced call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phobos_generate_options_set_constraint(
+    options: Option<&mut phobos_generate_options>,
+    kind: u32,
+    source: *const c_char,
+    length: usize,
+) -> Option<Box<phobos_error>> {
+    attempt(|| {
+        // SAFETY: the header's rule for text.
+        let source = unsafe { utf8(source, length, "source") }?;
+        let constraint = match kind {
+            _ if kind == PHOBOS_CONSTRAINT_JSON_SCHEMA as u32 => Constraint::json_schema(source),
+            _ if kind == PHOBOS_CONSTRAINT_REGEX as u32 => Constraint::regex(source),
+            _ if kind == PHOBOS_CONSTRAINT_GRAMMAR as u32 => Constraint::grammar(source),
+            _ => return Err(phobos_error::invalid(format!("{kind} is not a phobos_constraint"))),
+        }?;
+        update(Some(required(options, "options")?), |options| {
+            phobos_generate_options(options.0.constraint(constraint))
+        });
         Ok(())
     })
 }

@@ -1,22 +1,43 @@
-use std::ffi::{c_char, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use phobos_nn::{Format, LoadOptions, Model, Progress, Stage};
+use phobos_nn::{Format, LoadCanceller, LoadOptions, Model, Progress, Stage};
 
-use crate::boundary::{Text, create, file_path, free, required, update, utf8};
-use crate::error::{attempt, phobos_error};
+use crate::boundary::{Text, bytes, create, file_path, free, put, required, update, utf8};
+use crate::error::{Result, attempt, or_default, phobos_error};
 
 /// Settings for phobos_model_load, which checks their ranges.
 #[derive(Default)]
-pub struct phobos_load_options(LoadOptions);
+pub struct phobos_load_options(pub(crate) LoadOptions);
 
 /// A model, ready on its device.
 pub struct phobos_model {
     pub(crate) model: Model,
     name: Text,
+    backend: Text,
     device: Text,
     fallback_reason: Option<Text>,
+}
+
+/// Stops a load from another thread, or from its progress callback.
+#[derive(Default)]
+pub struct phobos_load_canceller(LoadCanceller);
+
+impl phobos_model {
+    fn load(
+        options: Option<&phobos_load_options>,
+        load: impl FnOnce(&LoadOptions) -> phobos_nn::Result<Model>,
+    ) -> Result<phobos_model> {
+        let model = load(options.map_or(&LoadOptions::new(), |options| &options.0))?;
+        Ok(phobos_model {
+            name: Text::new(&model.info().name),
+            backend: Text::new(model.device().device.to_string()),
+            device: Text::new(&model.device().description),
+            fallback_reason: model.device().fallback_reason.as_ref().map(Text::new),
+            model,
+        })
+    }
 }
 
 /// A part of loading that takes time. Later versions may add stages.
@@ -28,6 +49,8 @@ pub enum phobos_stage {
     PHOBOS_STAGE_QUANTIZING = 1,
     /// Counted in kernels.
     PHOBOS_STAGE_COMPILING_KERNELS = 2,
+    /// Counted in bytes of the experts that stay in the host's memory.
+    PHOBOS_STAGE_PINNING_EXPERTS = 3,
 }
 
 /// Told how far a stage has come. It must not throw or jump out.
@@ -79,7 +102,23 @@ pub unsafe extern "C" fn phobos_load_options_set_quantize(
     })
 }
 
-/// The threads of the CPU backend, up to 1,024. The default is one per physical core.
+/// How keys and values are cached: the default, "F16", or "Q8_0", which takes 53% of the memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phobos_load_options_set_kv_type(
+    options: Option<&mut phobos_load_options>,
+    format: *const c_char,
+    length: usize,
+) -> Option<Box<phobos_error>> {
+    attempt(|| {
+        // SAFETY: the header's rule for text.
+        let format: Format =
+            unsafe { utf8(format, length, "format") }?.parse().map_err(phobos_error::invalid)?;
+        update(Some(required(options, "options")?), |options| phobos_load_options(options.0.kv_type(format)));
+        Ok(())
+    })
+}
+
+/// The threads of the CPU, for all of a model or for what is offloaded, up to 1,024. The default is one per physical core.
 #[unsafe(no_mangle)]
 pub extern "C" fn phobos_load_options_set_threads(options: Option<&mut phobos_load_options>, threads: usize) {
     update(options, |options| phobos_load_options(options.0.threads(threads)));
@@ -101,6 +140,27 @@ pub extern "C" fn phobos_load_options_set_sequences(
     update(options, |options| phobos_load_options(options.0.sequences(sequences)));
 }
 
+/// The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session goes
+/// on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_load_options_set_snapshot_limit(
+    options: Option<&mut phobos_load_options>,
+    bytes: u64,
+) {
+    update(options, |options| phobos_load_options(options.0.snapshot_limit(bytes)));
+}
+
+/// Unless `enabled` is 0, each new prompt starts from the longest prefix that any of the model's sessions has
+/// read, and what a freed session has read is kept until the room is needed. Off by default, since the count of
+/// cached tokens then tells one user how another's prompt began.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_load_options_set_share_prefixes(
+    options: Option<&mut phobos_load_options>,
+    enabled: c_int,
+) {
+    update(options, |options| phobos_load_options(options.0.share_prefixes(enabled != 0)));
+}
+
 /// The most bytes to allocate on the card, apart from the driver's context. The default is what is free.
 #[unsafe(no_mangle)]
 pub extern "C" fn phobos_load_options_set_vram_limit(options: Option<&mut phobos_load_options>, bytes: u64) {
@@ -120,6 +180,7 @@ pub unsafe extern "C" fn phobos_load_options_set_progress(
         let stage = match progress.stage {
             Stage::Quantizing => phobos_stage::PHOBOS_STAGE_QUANTIZING,
             Stage::CompilingKernels => phobos_stage::PHOBOS_STAGE_COMPILING_KERNELS,
+            Stage::PinningExperts => phobos_stage::PHOBOS_STAGE_PINNING_EXPERTS,
             _ => phobos_stage::PHOBOS_STAGE_LOADING_WEIGHTS,
         };
         if let Some(callback) = callback {
@@ -128,6 +189,62 @@ pub unsafe extern "C" fn phobos_load_options_set_progress(
         }
     };
     update(options, |options| phobos_load_options(options.0.progress(report)));
+}
+
+/// The one folder in which compiled kernels are looked for and kept. An empty path means none. By default
+/// they are looked for in the packs beside the program and the library, and kept in `~/.phobos/kernel-cache`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phobos_load_options_set_kernel_cache(
+    options: Option<&mut phobos_load_options>,
+    path: *const c_char,
+    length: usize,
+) -> Option<Box<phobos_error>> {
+    attempt(|| {
+        // SAFETY: the header's rule for text.
+        let path = unsafe { file_path(path, length) }?;
+        update(Some(required(options, "options")?), |options| {
+            phobos_load_options(options.0.kernel_cache(path))
+        });
+        Ok(())
+    })
+}
+
+/// With 0, loading writes no file: kernels that had to be compiled are not kept. NVIDIA's driver has a cache
+/// of its own, which the variable CUDA_CACHE_DISABLE turns off.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_load_options_set_kernel_cache_writes(
+    options: Option<&mut phobos_load_options>,
+    enabled: c_int,
+) {
+    update(options, |options| phobos_load_options(options.0.kernel_cache_writes(enabled != 0)));
+}
+
+/// Lets `canceller` stop loads with these options. It may be freed at any time. NULL turns that off.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_load_options_set_canceller(
+    options: Option<&mut phobos_load_options>,
+    canceller: Option<&phobos_load_canceller>,
+) {
+    let canceller = canceller.map(|canceller| canceller.0.clone()).unwrap_or_default();
+    update(options, |options| phobos_load_options(options.0.cancelled_by(&canceller)));
+}
+
+/// One that has not cancelled.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_load_canceller_new() -> Box<phobos_load_canceller> {
+    Box::default()
+}
+
+/// Ends every load that has this canceller, now or later, with PHOBOS_ERROR_CANCELLED. This returns at once.
+/// A load returns when it has finished its present kernels or weights, and has freed all that it took.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_load_canceller_cancel(canceller: Option<&phobos_load_canceller>) {
+    canceller.inspect(|canceller| canceller.0.cancel());
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_load_canceller_free(canceller: Option<Box<phobos_load_canceller>>) {
+    drop(canceller);
 }
 
 /// Loads a GGUF file, any shard of a split one, or a Hugging Face folder. On Unix, `path` need not be
@@ -142,13 +259,41 @@ pub unsafe extern "C" fn phobos_model_load(
     create(model, "model", || {
         // SAFETY: the header's rule for text.
         let path = unsafe { file_path(path, length) }?;
-        let model = Model::load_with(path, options.map_or(&LoadOptions::new(), |options| &options.0))?;
-        Ok(phobos_model {
-            name: Text::new(&model.info().name),
-            device: Text::new(&model.device().description),
-            fallback_reason: model.device().fallback_reason.as_ref().map(Text::new),
-            model,
-        })
+        phobos_model::load(options, |options| Model::load_with(path, options))
+    })
+}
+
+/// Loads the GGUF that lies `offset` bytes into a larger file, such as a game's pack, and is at most `size`
+/// bytes long. It is mapped, and unless `offset` is a multiple of 4 its weights are also copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phobos_model_load_part(
+    path: *const c_char,
+    length: usize,
+    offset: u64,
+    size: u64,
+    options: Option<&phobos_load_options>,
+    model: Option<&mut MaybeUninit<*mut phobos_model>>,
+) -> Option<Box<phobos_error>> {
+    create(model, "model", || {
+        // SAFETY: the header's rule for text.
+        let path = unsafe { file_path(path, length) }?;
+        phobos_model::load(options, |options| Model::load_part(path, offset, size, options))
+    })
+}
+
+/// Loads the GGUF in `buffer`. That stays yours, and must be there unchanged until the model and its sessions
+/// are freed. Unless it starts at a multiple of 4, its weights are also copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phobos_model_load_bytes(
+    buffer: *const c_void,
+    size: usize,
+    options: Option<&phobos_load_options>,
+    model: Option<&mut MaybeUninit<*mut phobos_model>>,
+) -> Option<Box<phobos_error>> {
+    create(model, "model", || {
+        // SAFETY: the promise above.
+        let buffer: &'static [u8] = unsafe { bytes(buffer.cast(), size, "buffer") }?;
+        phobos_model::load(options, |options| Model::load_bytes(buffer, options))
     })
 }
 
@@ -165,6 +310,15 @@ pub extern "C" fn phobos_model_name(
     length: Option<&mut MaybeUninit<usize>>,
 ) -> *const c_char {
     Text::lend(model.map(|model| &model.name), length)
+}
+
+/// The backend that was chosen: "cuda:N", "cpu" or "sim:CHIP". See phobos_model_fallback_reason for why.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_model_backend(
+    model: Option<&phobos_model>,
+    length: Option<&mut MaybeUninit<usize>>,
+) -> *const c_char {
+    Text::lend(model.map(|model| &model.backend), length)
 }
 
 /// The name of the device that the model runs on, for a person.
@@ -191,13 +345,23 @@ pub extern "C" fn phobos_model_context(model: Option<&phobos_model>) -> usize {
     model.map_or(0, |model| model.model.info().context)
 }
 
+/// How full the KV cache is, in tokens of whole pages: what it has room for, what sessions hold, and what freed
+/// sessions have left for later prompts. Pass NULL for a count that you do not want.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_model_cache_use(
+    model: Option<&phobos_model>,
+    capacity: Option<&mut MaybeUninit<usize>>,
+    held: Option<&mut MaybeUninit<usize>>,
+    reusable: Option<&mut MaybeUninit<usize>>,
+) {
+    let used = or_default(|| Some(model?.model.cache_use()));
+    put(capacity, used.capacity);
+    put(held, used.held);
+    put(reusable, used.reusable);
+}
+
 /// The bytes that the model holds on its device, apart from the driver's own.
 #[unsafe(no_mangle)]
 pub extern "C" fn phobos_model_memory(model: Option<&phobos_model>) -> u64 {
-    let mut bytes = 0;
-    attempt(|| {
-        bytes = required(model, "model")?.model.memory().total();
-        Ok(())
-    });
-    bytes
+    or_default(|| Some(model?.model.memory().total()))
 }

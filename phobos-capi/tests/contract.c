@@ -65,6 +65,61 @@ static phobos_model *load(const char *path, const char *not_a_model) {
     return model;
 }
 
+// Polls, cancels, forks and saves, and leaves the cache empty.
+static void steer(phobos_model *model, const char *program) {
+    phobos_session *session, *fork;
+    phobos_canceller *canceller;
+    phobos_generate_options *options = phobos_generate_options_new();
+    phobos_generate_options_set_temperature(options, 0);
+    phobos_generate_options_set_max_tokens(options, 8);
+    phobos_generate_options_set_logprobs(options, 2);
+    phobos_generate_options_set_speculate(options, 1);
+    WORKS(phobos_session_new(model, &session));
+    WORKS(phobos_canceller_new(session, &canceller));
+
+    char pulled[4096], polled[4096] = "", path[4096];
+    const char *piece;
+    size_t length, total = 0, prompt, cached, drafted, accepted;
+    WORKS(phobos_session_complete(session, TEXT("abcabcabc"), options));
+    for (;; total += length) {
+        WORKS(phobos_session_poll(session, &piece, &length));
+        if (!piece) break;
+        memcpy(polled + total, piece, length);
+    }
+    uint32_t chosen, likeliest;
+    float first, second;
+    WORKS(phobos_session_logprob(session, 7, 0, &chosen, &first));
+    WORKS(phobos_session_logprob(session, 7, 1, &likeliest, NULL));
+    WORKS(phobos_session_logprob(session, 7, 2, NULL, &second));
+    assert(chosen == likeliest && second <= first && first < 0);
+    FAILS(phobos_session_logprob(session, 7, 3, NULL, NULL), PHOBOS_ERROR_INVALID_ARGUMENT, "rank 3");
+    phobos_session_guesses(session, &drafted, &accepted);
+    assert(accepted <= drafted);
+
+    WORKS(phobos_session_complete(session, TEXT("abcabcabc"), options));
+    phobos_session_cancel(session);
+    assert(pull(session, pulled) == 0 && phobos_session_finish_reason(session) == PHOBOS_FINISH_CANCELLED);
+    WORKS(phobos_session_complete(session, TEXT("abcabcabc"), options));
+    phobos_canceller_cancel(canceller);
+    assert(pull(session, pulled) == 0 && phobos_session_finish_reason(session) == PHOBOS_FINISH_CANCELLED);
+
+    WORKS(phobos_session_fork(session, &fork));
+    phobos_session_free(session);
+    phobos_canceller_cancel(canceller);
+    phobos_canceller_free(canceller);
+    snprintf(path, sizeof path, "%s.saved", program);
+    WORKS(phobos_session_save(fork, TEXT(path)));
+    phobos_session_free(fork);
+    FAILS(phobos_session_restore(model, TEXT(program), &session), PHOBOS_ERROR_SAVED_SESSION, program);
+    WORKS(phobos_session_restore(model, TEXT(path), &session));
+    WORKS(phobos_session_complete(session, TEXT("abcabcabc"), options));
+    assert(pull(session, pulled) == total && !memcmp(pulled, polled, total));
+    phobos_session_usage(session, &prompt, &cached, NULL);
+    assert(cached > 0 && cached == prompt - 1);
+    phobos_session_free(session);
+    phobos_generate_options_free(options);
+}
+
 // Frees the model first, which its sessions must outlive.
 static void generate(phobos_model *model) {
     phobos_session *session, *other;
@@ -154,6 +209,9 @@ static void pass_null(void) {
     assert(!phobos_model_name(NULL, NULL) && !phobos_model_context(NULL) && !phobos_model_memory(NULL));
     phobos_generate_options_set_seed(NULL, 1);
     phobos_session_usage(NULL, NULL, NULL, NULL);
+    FAILS(phobos_session_poll(NULL, &piece, NULL), PHOBOS_ERROR_INVALID_ARGUMENT, "NULL");
+    phobos_session_cancel(NULL);
+    phobos_canceller_cancel(NULL);
     phobos_session_clear(NULL);
     phobos_session_free(NULL);
     phobos_model_free(NULL);
@@ -222,7 +280,9 @@ static void launch(const char *name) {
 
 int main(int argc, char **argv) {
     assert(argc >= 2 && strchr(phobos_version(), '.'));
-    generate(load(argv[1], argv[0]));
+    phobos_model *model = load(argv[1], argv[0]);
+    steer(model, argv[0]);
+    generate(model);
     compile(argv[2]);
     launch("sim:sm_75");
     if (argv[2]) launch("auto");

@@ -2,41 +2,59 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use phobos_ir::device::{Code, DeviceError, DeviceInfo};
+use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo};
 use phobos_ir::ir::Kernel;
+use phobos_ir::trace::Lines;
 use phobos_ir::{Chip, CompileError, Contract, Program, Request, env};
 
 use crate::cache::{self, Cache, Key, write_atomically};
-use crate::{CacheEntry, manifest, mlir, parallel};
+use crate::{CacheEntry, manifest, mlir, parallel, trace};
 
+/// Why a kernel could not be compiled, cached or tuned.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The kernel's source is at fault.
     #[error(transparent)]
     Source(#[from] CompileError),
+    /// This build has no compiler, and no cache or pack has the kernel.
     #[error(
         "kernel `{kernel}` is not in the cache for {chip}, and this build cannot compile it: \
-         phobos-codegen was built without its `mlir` feature. A `phobos` that has the compiler makes it: \
-         `phobos cache warm --chip {chip} -m MODEL`, or for any program's kernels `phobos cache warm --chip \
+         it was built without the compiler (the `jit` or `mlir` feature). A `phobos` of the same version that \
+         has the compiler makes it: `phobos cache warm --chip {chip} -m MODEL`, with the `--quantize` and \
+         `--kv-type` that the model is loaded with, or for any program's kernels `phobos cache warm --chip \
          {chip} --manifest DIR` after running that program with PHOBOS_KERNEL_MANIFEST=DIR"
     )]
     #[non_exhaustive]
-    NotCached { kernel: String, chip: Chip },
+    NotCached {
+        /// The kernel's name.
+        kernel: String,
+        /// The chip that it was wanted for.
+        chip: Chip,
+    },
     /// The compiler is at fault, or ran out of resources.
     #[error("internal compiler error: {0}")]
     Internal(String),
     /// A cache or a manifest cannot be used.
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]
-    File { path: PathBuf, cause: String },
-    /// The device failed while tuning, or no configuration accepts the arguments.
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong, for a person.
+        cause: String,
+    },
+    /// The device failed while loading or tuning, or no configuration accepts the arguments.
     #[error(transparent)]
     Device(#[from] DeviceError),
     /// Tuning found no winner.
     #[error("{0}")]
     Tuning(String),
+    /// The flag of [`Compiler::cancelled_by`] was set.
+    #[error("compiling was cancelled")]
+    Cancelled,
 }
 
 impl Error {
@@ -53,18 +71,24 @@ type Result<T> = std::result::Result<T, Error>;
 pub enum Emit {
     /// Final thread IR.
     Ir,
+    /// The module that MLIR is given.
     Mlir,
+    /// What the driver is given.
     Ptx,
     /// The launch contract, as JSON.
     Contract,
     /// What the passes did: shared memory, barriers and pipelining. It is for people, and its wording may change.
     Report,
+    /// Every form from the syntax tree to PTX, with counts and source lines, as the JSON that `phobos visualize`
+    /// shows. Its form may change, and its `version` then does. Without the `mlir` feature it ends at MLIR.
+    Trace,
 }
 
 /// Compiles kernels, on any number of threads at once. Clones share the cache.
 #[derive(Clone, Debug)]
 pub struct Compiler {
     pub(crate) cache: Arc<Cache>,
+    cancelled: Arc<AtomicBool>,
 }
 
 impl Default for Compiler {
@@ -74,16 +98,23 @@ impl Default for Compiler {
 }
 
 impl Compiler {
-    /// Caches in `PHOBOS_KERNEL_CACHE_DIR`. If that is unset, it reads `kernel-cache` beside the program,
-    /// and reads and writes `~/.phobos/kernel-cache`.
+    /// Caches in `PHOBOS_KERNEL_CACHE_DIR`. If that is unset, it reads the packs that were shipped with the
+    /// program or the library, and reads and writes `~/.phobos/kernel-cache`.
     pub fn new() -> Self {
-        Self { cache: Arc::new(Cache::from_environment()) }
+        Self { cache: Arc::new(Cache::from_environment()), cancelled: Arc::default() }
     }
 
     /// Caches in this folder alone. An empty path turns caching off.
     #[must_use]
     pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.cache = Arc::new(Cache::at(folder.into()));
+        self
+    }
+
+    /// Reads the same folders, and writes to none. Call it after [`Compiler::cache_dir`].
+    #[must_use]
+    pub fn read_only(mut self) -> Self {
+        self.cache = Arc::new(self.cache.read_only());
         self
     }
 
@@ -95,6 +126,12 @@ impl Compiler {
     /// The entries in [`Compiler::cache_folder`]. Files that Phobos did not write are left out.
     pub fn cache_entries(&self) -> Result<Vec<CacheEntry>> {
         self.cache.entries()
+    }
+
+    /// Starts on no further kernel for a device once `flag` is set.
+    #[must_use]
+    pub fn cancelled_by(self, flag: Arc<AtomicBool>) -> Self {
+        Self { cancelled: flag, ..self }
     }
 
     /// The kernel as [`Code::Ptx`].
@@ -115,6 +152,7 @@ impl Compiler {
     /// The kernel in the form that this device loads: PTX for a card, and IR for the simulator.
     pub fn compile_for(&self, request: &Request, device: &DeviceInfo) -> Result<Code> {
         match device.simulated {
+            _ if self.cancelled.load(Ordering::Relaxed) => Err(Error::Cancelled),
             true => Ok(Code::Ir(Arc::new(load(request)?.lower(device.chip)?))),
             false => self.compile(request, device.chip),
         }
@@ -129,11 +167,21 @@ impl Compiler {
         device: &DeviceInfo,
         progress: impl FnMut(usize, usize),
     ) -> Result<Vec<Code>> {
-        // A build without the compiler stops at the first missing kernel, and its manifest must have them all.
-        if manifest::is_recording() {
-            requests.iter().try_for_each(|request| load(request).map(drop))?;
-        }
+        record_all(requests)?;
         parallel::map(requests, |request| self.compile_for(request, device), progress)
+    }
+
+    /// As [`Compiler::compile_all`], and loads each kernel. That takes all cores too, since a driver compiles
+    /// the PTX that it has not seen before.
+    pub fn load_all<D: Device>(
+        &self,
+        requests: &[Request],
+        device: &D,
+        progress: impl FnMut(usize, usize),
+    ) -> Result<Vec<D::Function>> {
+        record_all(requests)?;
+        let load = |request: &Request| Ok(device.load(&self.compile_for(request, device.info())?)?);
+        parallel::map(requests, load, progress)
     }
 
     /// Puts each kernel in [`Compiler::cache_folder`], on all cores, and tells for each whether it was missing.
@@ -170,6 +218,7 @@ impl Compiler {
         match form {
             Emit::Ir => Ok(request.lower(chip)?.to_string()),
             Emit::Report => Ok(request.lower(chip)?.report()),
+            Emit::Trace => to_trace(request, chip),
             Emit::Mlir => to_mlir(&request.lower(chip)?),
             Emit::Ptx => match self.compile(request, chip)? {
                 Code::Ptx { text, .. } => Ok(text),
@@ -192,6 +241,11 @@ fn load(request: &Request) -> Result<Program> {
     Ok(request.load().inspect(|program| manifest::record(request, program))?)
 }
 
+/// A build without the compiler stops at the first missing kernel, and its manifest must have them all.
+fn record_all(requests: &[Request]) -> Result<()> {
+    requests.iter().filter(|_| manifest::is_recording()).try_for_each(|request| load(request).map(drop))
+}
+
 fn dump_dir() -> Option<PathBuf> {
     env::DUMP_DIR.path().filter(|folder| cfg!(feature = "mlir") && !folder.as_os_str().is_empty())
 }
@@ -212,6 +266,16 @@ fn build(program: &Program, chip: Chip, key: &Key) -> Result<(Contract, String)>
     dump("ptx", &text);
     log::debug!("compiled kernel `{}` for {chip}", kernel.contract.name);
     Ok((kernel.contract, text))
+}
+
+fn to_trace(request: &Request, chip: Chip) -> Result<String> {
+    let (kernel, mut stages) = request.clone().line_info(true).load()?.trace(chip)?;
+    let (module, lines) = (to_mlir(&kernel)?, Lines::new(&kernel.sources));
+    stages.push(trace::mlir_stage(&module, &lines));
+    if cfg!(feature = "mlir") {
+        stages.push(trace::ptx_stage(&to_ptx(module, &kernel)?, &kernel.sources, &lines));
+    }
+    serde_json::to_string(&stages).map_err(|error| Error::Internal(error.to_string()))
 }
 
 fn to_mlir(kernel: &Kernel) -> Result<String> {

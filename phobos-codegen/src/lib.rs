@@ -12,6 +12,8 @@
 //! # Ok::<(), phobos_codegen::Error>(())
 //! ```
 
+#![warn(missing_docs)]
+
 mod cache;
 mod compiler;
 #[cfg(feature = "mlir")]
@@ -19,8 +21,11 @@ mod llvm;
 mod manifest;
 mod mlir;
 mod parallel;
+mod trace;
 mod tune;
 
+#[cfg(fuzzing)]
+pub use cache::fuzzing;
 pub use cache::{CacheEntry, EntryState};
 pub use compiler::{Compiler, Emit, Error, compile_ir};
 pub use manifest::read_manifest;

@@ -43,6 +43,7 @@ fn round_up(bytes: usize, to: usize) -> usize {
 }
 
 impl<D: Device> Arena<D> {
+    /// It allocates nothing until it is asked.
     pub fn new(device: &D) -> Self {
         let slab_mib = || env::SLAB_MIB.parse().unwrap_or(DEFAULT_SLAB_MIB);
         let slab_bytes = env::ARENA.flag(true).then(|| slab_mib().saturating_mul(1 << 20));
@@ -54,6 +55,11 @@ impl<D: Device> Arena<D> {
     pub fn limit(mut self, bytes: usize) -> Self {
         self.limit = bytes;
         self
+    }
+
+    /// Changes the [limit](Arena::limit). What the arena already holds stays.
+    pub fn set_limit(&mut self, bytes: usize) {
+        self.limit = bytes;
     }
 
     /// The device memory that the arena has taken, used or not.

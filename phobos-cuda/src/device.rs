@@ -1,6 +1,7 @@
 //! A card behind the [`Device`] seam.
 
 use std::ffi::{c_int, c_void};
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,18 +20,57 @@ const DRIVER_WITH_PTX_87: c_int = 12_080;
 
 /// An NVIDIA card.
 ///
-/// It works in the card's primary context, and leaves each thread's current context as it found it.
+/// It works in the card's primary context or [another](Cuda::in_context), and leaves each thread's current
+/// context as it found it.
 #[derive(Clone, Debug)]
 pub struct Cuda {
     context: Arc<Context>,
     info: Arc<DeviceInfo>,
     graphs_overlap: bool,
+    card: Card,
+    stream_priority: i32,
+    #[cfg(windows)]
+    budget: Option<crate::dxgi::Budget>,
 }
 
 impl Cuda {
     /// Opens a card, counting from 0. Every failure is a [`DeviceError::Unavailable`] that gives the cause.
     pub fn new(ordinal: usize) -> Result<Self> {
-        Self::open(ordinal).map_err(|error| DeviceError::Unavailable(error.to_string()))
+        let open = || {
+            let card = Card::find(ordinal)?;
+            Self::open(card, || Context::retain(card))
+        };
+        open().map_err(unavailable)
+    }
+
+    /// Works in the host program's own `CUcontext`, such as one that it shares with graphics, and in no other.
+    ///
+    /// # Safety
+    /// The context outlives the result and everything that is made through it.
+    pub unsafe fn in_context(context: *mut c_void) -> Result<Self> {
+        driver::load()?;
+        // SAFETY: the caller's promise.
+        let (context, card) = unsafe { Context::borrow(context.cast()) }.map_err(unavailable)?;
+        Self::open(card, || Ok(context)).map_err(unavailable)
+    }
+
+    /// Gives new streams this priority, which graphs take on when they are replayed there. Lower numbers go
+    /// first, and the driver clamps them to the card's range. The default, 0, is the last.
+    #[must_use]
+    pub fn stream_priority(self, stream_priority: i32) -> Self {
+        Self { stream_priority, ..self }
+    }
+
+    /// Has kernels compiled to use at most this much shared memory. See [`Chip::with_shared_limit`].
+    #[must_use]
+    pub fn shared_memory_limit(mut self, bytes: u32) -> Self {
+        Arc::make_mut(&mut self.info).chip = self.info.chip.with_shared_limit(bytes);
+        self
+    }
+
+    /// Which of the driver's cards this is, counting from 0.
+    pub fn ordinal(&self) -> Result<usize> {
+        self.card.ordinal()
     }
 
     /// The number of cards that the driver finds.
@@ -61,14 +101,14 @@ impl Cuda {
     /// The host program's own `CUstream` or `cudaStream_t`, which stays its own. Null is the default stream.
     ///
     /// # Safety
-    /// The stream belongs to this card's primary context, and outlives the result.
+    /// The stream belongs to this card's context, and outlives the result.
     pub unsafe fn adopt_stream(&self, stream: *mut c_void) -> CudaStream {
         CudaStream(Owned::borrowed(&self.context, stream.cast()))
     }
 
-    fn open(ordinal: usize) -> Result<Self> {
+    /// A context takes memory, so it is asked for only once the card is known to serve.
+    fn open(card: Card, context: impl FnOnce() -> Result<Arc<Context>>) -> Result<Self> {
         let version = driver::load()?;
-        let card = Card::find(ordinal)?;
         let name = card.name()?;
         let major = card.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = card.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
@@ -76,9 +116,19 @@ impl Cuda {
         if chip.ptx_target().1 > 80 {
             driver::require_version(version, DRIVER_WITH_PTX_87)?;
         }
-        let info = DeviceInfo::card(name, chip, card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?);
+        let most = env::SMS.parse().map_or(u32::MAX, |count: NonZeroU16| count.get().into());
+        let multiprocessors = card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.min(most);
+        let info = DeviceInfo::card(name, chip, multiprocessors);
         let graphs_overlap = version >= DRIVER_WITH_GRAPH_OVERLAP;
-        Ok(Self { context: Context::retain(card)?, info: Arc::new(info), graphs_overlap })
+        Ok(Self {
+            context: context()?,
+            info: Arc::new(info),
+            graphs_overlap,
+            card,
+            stream_priority: 0,
+            #[cfg(windows)]
+            budget: card.luid().and_then(crate::dxgi::Budget::of),
+        })
     }
 
     /// # Safety
@@ -91,6 +141,10 @@ impl Cuda {
         // SAFETY: the driver tells the direction from the addresses, and checks those that are its own.
         self.context.call("copy memory", || unsafe { sys::cuMemcpyAsync(to, from, bytes, stream.0.raw()) })
     }
+}
+
+fn unavailable(error: DeviceError) -> DeviceError {
+    DeviceError::Unavailable(error.to_string())
 }
 
 fn choose_chip(card: &str, major: u32, minor: u32, asked: Option<Chip>) -> Result<Chip> {
@@ -135,6 +189,8 @@ impl Device for Cuda {
         // SAFETY: the driver writes two sizes.
         let measure = || unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) };
         self.context.call("measure free memory", measure)?;
+        #[cfg(windows)]
+        let free = self.budget.iter().filter_map(|budget| budget.left()).fold(free, usize::min);
         Ok(free)
     }
 
@@ -165,7 +221,11 @@ impl Device for Cuda {
     }
 
     fn stream(&self) -> Result<CudaStream> {
-        CudaStream::new(&self.context)
+        CudaStream::new(&self.context, self.stream_priority)
+    }
+
+    fn stream_handle(&self, stream: &CudaStream) -> Option<usize> {
+        Some(stream.as_raw().expose_provenance())
     }
 
     fn copy(&self, stream: &CudaStream, to: Region, from: Region) -> Result<()> {

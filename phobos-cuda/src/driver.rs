@@ -1,4 +1,4 @@
-//! Loads the driver, and makes its calls in a card's primary context.
+//! Loads the driver, and makes its calls in a card's primary context or the host program's own.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null, null_mut};
@@ -10,17 +10,19 @@ use phobos_ir::device::{DeviceError, Result};
 /// The oldest driver that takes our PTX, as 1000 times the major version plus 10 times the minor.
 const OLDEST_DRIVER: c_int = 12_000;
 
-/// Every function that this crate calls. cudarc panics on one that the library lacks.
+/// Every function that this crate needs. cudarc panics on one that the library lacks.
 const SYMBOLS: &str = "\
-    cuCtxGetCurrent cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount \
+    cuCtxGetCurrent cuCtxGetDevice \
+    cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount \
     cuDeviceGetName cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuDriverGetVersion cuEventCreate \
     cuEventDestroy_v2 cuEventElapsedTime cuEventRecord cuEventSynchronize cuFuncGetAttribute \
     cuFuncSetAttribute cuGetErrorName cuGetErrorString cuGraphDestroy cuGraphExecDestroy \
-    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload cuInit cuLaunchKernelEx cuMemAlloc_v2 \
+    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload cuInit cuLaunchKernelEx \
+    cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuMemAlloc_v2 \
     cuMemFreeHost cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemcpyAsync \
     cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload \
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute \
-    cuStreamBeginCapture_v2 cuStreamCreate cuStreamDestroy_v2 \
+    cuStreamBeginCapture_v2 cuStreamCreateWithPriority cuStreamDestroy_v2 \
     cuStreamEndCapture cuStreamSynchronize cuTensorMapEncodeTiled";
 
 /// Loads the driver once, and returns its version. No other driver call may come before this succeeds.
@@ -89,7 +91,7 @@ pub(crate) fn failure(action: &str, status: CUresult) -> DeviceError {
 }
 
 /// One of the driver's cards.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Card(CUdevice);
 
 impl Card {
@@ -114,11 +116,30 @@ impl Card {
         Ok(Card(device))
     }
 
+    pub fn ordinal(self) -> Result<usize> {
+        let is_this = |&ordinal: &usize| Card::find(ordinal).is_ok_and(|card| card == self);
+        (0..Card::count()?)
+            .find(is_this)
+            .ok_or_else(|| DeviceError::Failed("the driver lost the card".into()))
+    }
+
     pub fn name(self) -> Result<String> {
         let mut name = [0; 256];
         // SAFETY: the driver writes no more than the length given.
         let status = unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, self.0) };
         check("read the card's name", status).map(|()| terminated(&name))
+    }
+
+    /// What Windows knows the card by, unless it is not a display adapter.
+    #[cfg(windows)]
+    pub fn luid(self) -> Option<i64> {
+        let (mut luid, mut nodes) = (0i64, 0);
+        // SAFETY: as in `initialize`. The driver writes eight bytes and one integer.
+        let status = unsafe {
+            sys::culib().get::<unsafe extern "C" fn()>(b"cuDeviceGetLuid").ok()?;
+            sys::cuDeviceGetLuid((&raw mut luid).cast(), &mut nodes, self.0)
+        };
+        (status == CUresult::CUDA_SUCCESS).then_some(luid)
     }
 
     pub fn attribute(self, attribute: CUdevice_attribute) -> Result<u32> {
@@ -134,10 +155,11 @@ pub(crate) fn terminated(buffer: &[u8]) -> String {
     String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or(buffer)).trim().to_owned()
 }
 
-/// A card's primary context, which the host program and other libraries may share.
+/// A context, which the host program and other libraries may share.
 #[derive(Debug)]
 pub(crate) struct Context {
-    card: Card,
+    /// The card whose primary context this is, unless the host program lent it.
+    retained: Option<Card>,
     raw: CUcontext,
 }
 
@@ -151,14 +173,28 @@ impl Context {
         let mut raw = null_mut();
         // SAFETY: the driver writes one handle.
         check("start a context on the card", unsafe { sys::cuDevicePrimaryCtxRetain(&mut raw, card.0) })?;
-        Ok(Arc::new(Context { card, raw }))
+        Ok(Arc::new(Context { retained: Some(card), raw }))
+    }
+
+    /// The host program's context, and its card.
+    ///
+    /// # Safety
+    /// The driver is loaded, and `raw` is a context that outlives the result.
+    pub unsafe fn borrow(raw: CUcontext) -> Result<(Arc<Context>, Card)> {
+        if raw.is_null() {
+            return Err(DeviceError::Failed("the CUDA context is null".into()));
+        }
+        let (context, mut device) = (Context { retained: None, raw }, 0);
+        // SAFETY: the driver writes one integer.
+        context.call("use the program's CUDA context", || unsafe { sys::cuCtxGetDevice(&mut device) })?;
+        Ok((Arc::new(context), Card(device)))
     }
 
     /// Makes a driver call with this context current, and then gives the thread its own context back.
     #[inline]
     pub fn status(&self, call: impl FnOnce() -> CUresult) -> CUresult {
         let mut current = null_mut();
-        // SAFETY: the context is retained, and each push is matched by a pop on the same thread.
+        // SAFETY: the context is alive, and each push is matched by a pop on the same thread.
         unsafe {
             if sys::cuCtxGetCurrent(&mut current) == CUresult::CUDA_SUCCESS && current == self.raw {
                 return call();
@@ -182,8 +218,10 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: this undoes `retain`, once everything made in the context is gone.
-        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.card.0) };
+        if let Some(card) = self.retained {
+            // SAFETY: this undoes `retain`, once everything made in the context is gone.
+            unsafe { sys::cuDevicePrimaryCtxRelease_v2(card.0) };
+        }
     }
 }
 
@@ -215,7 +253,7 @@ impl<T: Copy + Default> Owned<T> {
         }
     }
 
-    /// An object that belongs to the host program, and is left alone on drop.
+    /// An object that belongs to another or to the host program, and is left alone on drop.
     pub fn borrowed(context: &Arc<Context>, raw: T) -> Self {
         Self { raw, destroy: |_| CUresult::CUDA_SUCCESS, context: Arc::clone(context) }
     }
@@ -248,7 +286,8 @@ mod tests {
             .filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next())
             .filter(|name| name.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase)))
             .collect();
-        assert_eq!(called, SYMBOLS.split(' ').collect());
+        // Only Windows needs this one, and its caller looks it up.
+        assert_eq!(called, SYMBOLS.split(' ').chain(["cuDeviceGetLuid"]).collect());
     }
 
     #[test]

@@ -2,21 +2,21 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::ffi::{CString, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem;
-use std::ptr::{null_mut, without_provenance_mut};
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cudarc::driver::sys::CUfunction_attribute::{self, *};
-use cudarc::driver::sys::{self, CUfunction, CUjit_option, CUmodule, CUresult};
+use cudarc::driver::sys::{self, CUfunction, CUresult};
 use phobos_ir::Contract;
-use phobos_ir::device::{DeviceError, Function, Launch, Memory, Resources, Result};
+use phobos_ir::device::{Function, Launch, Memory, Resources, Result};
 
-use crate::driver::{Context, Owned, failure, terminated};
+use crate::driver::{Context, failure};
+use crate::module::Module;
 use crate::{CudaMemory, CudaStream, tensor_map};
 
 const LARGE_SHARED_BYTES: u32 = 48 << 10;
-const JIT_LOG_BYTES: usize = 8192;
 
 /// A kernel on the card.
 #[derive(Clone, Debug)]
@@ -29,7 +29,7 @@ struct Loaded {
     resources: Resources,
     /// The grid barrier's state for each stream, since launches on different ones may overlap.
     grid_states: Mutex<HashMap<usize, CudaMemory>>,
-    _module: Owned<CUmodule>,
+    _module: Module,
 }
 
 // SAFETY: `entry` belongs to the module, and any thread may launch it.
@@ -55,14 +55,7 @@ impl CudaFunction {
         multiprocessors: u32,
     ) -> Result<Self> {
         let action = &format!("load kernel `{}`", contract.name);
-        let malformed = || DeviceError::Failed(format!("cannot {action}: its code is not PTX with an entry"));
-        let name = entry_name(ptx).and_then(|name| CString::new(name).ok()).ok_or_else(malformed)?;
-        let module = assemble(context, &CString::new(ptx).map_err(|_| malformed())?, action)?;
-
-        let mut entry = null_mut();
-        // SAFETY: the module is loaded, and the name is terminated.
-        let find = || unsafe { sys::cuModuleGetFunction(&mut entry, module.raw(), name.as_ptr()) };
-        context.call(action, find)?;
+        let (module, entry) = Module::load(context, ptx, action)?;
         let set = |attribute, value: u32| {
             // SAFETY: the entry is valid while the module is loaded.
             context.call(action, || unsafe { sys::cuFuncSetAttribute(entry, attribute, value as c_int) })
@@ -111,31 +104,6 @@ impl CudaFunction {
 pub(crate) fn new_grid_state(context: &Arc<Context>) -> Result<CudaMemory> {
     CudaMemory::new(context, Contract::GRID_STATE_BYTES)
         .map_err(|status| failure("set up a grid barrier", status))
-}
-
-fn entry_name(ptx: &str) -> Option<&str> {
-    let mut code = ptx.lines().filter_map(|line| line.split("//").next());
-    let (_, rest) = code.find_map(|line| line.split_once(".entry"))?;
-    rest.split(|c: char| c == '(' || c.is_whitespace()).find(|word| !word.is_empty())
-}
-
-fn assemble(context: &Arc<Context>, ptx: &CString, action: &str) -> Result<Owned<CUmodule>> {
-    let mut log = vec![0; JIT_LOG_BYTES];
-    let mut options =
-        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values = [log.as_mut_ptr().cast(), without_provenance_mut(log.len())];
-    // SAFETY: the two calls are a pair. The text is terminated, and the log is as long as is stated.
-    let module = unsafe {
-        let load = |raw| {
-            sys::cuModuleLoadDataEx(raw, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
-        };
-        Owned::new(context, load, sys::cuModuleUnload)
-    };
-    module.map_err(|status| {
-        DeviceError::Failed(
-            format!("{}\n{}", failure(action, status), terminated(&log)).trim_end().to_owned(),
-        )
-    })
 }
 
 /// With `overlap`, a kernel that waits for its predecessor itself may start before that has finished.
@@ -189,18 +157,5 @@ pub(crate) fn launch(
     match context.status(|| unsafe { sys::cuLaunchKernelEx(&config, *entry, parameters, null_mut()) }) {
         CUresult::CUDA_SUCCESS => Ok(()),
         status => Err(failure(&format!("launch kernel `{}`", contract.name), status)),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::entry_name;
-
-    #[test]
-    fn the_entry_is_found_outside_comments() {
-        let ptx = "// .entry other(\n\t// .globl\tph_k\n.visible .entry ph_k(\n\t.param .u32 ph_k_param_0\n)";
-        assert_eq!(entry_name(ptx), Some("ph_k"));
-        assert_eq!(entry_name(".visible .entry bare()\n"), Some("bare"));
-        assert_eq!(entry_name(".version 8.0"), None);
     }
 }

@@ -86,11 +86,13 @@ impl DerefMut for CudaPinned {
 pub struct CudaStream(pub(crate) Owned<CUstream>);
 
 impl CudaStream {
-    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+    pub(crate) fn new(context: &Arc<Context>, priority: i32) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the two calls are a pair.
-        let stream =
-            unsafe { Owned::new(context, |raw| sys::cuStreamCreate(raw, flags), sys::cuStreamDestroy_v2) };
+        let stream = unsafe {
+            let create = |raw| sys::cuStreamCreateWithPriority(raw, flags, priority);
+            Owned::new(context, create, sys::cuStreamDestroy_v2)
+        };
         stream.map(Self).map_err(|status| failure("create a stream", status))
     }
 
@@ -133,7 +135,7 @@ impl CudaGraph {
     ) -> Result<Self> {
         // A private stream in this mode leaves the host program's other threads free to use the driver.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        let stream = CudaStream::new(context)?;
+        let stream = CudaStream::new(context, 0)?;
         let queue = stream.0.raw();
         let failed = |status| -> DeviceError { failure("record a graph", status) };
         // SAFETY: each handle is paired with its destructor. The capture is ended whatever `enqueue` returns.

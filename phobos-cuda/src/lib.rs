@@ -3,11 +3,16 @@
 //! [`Cuda`] is the [`Device`](phobos_ir::device::Device). [`Arena`] and [`Staging`] manage memory on any
 //! device, the simulator included.
 
+#![warn(missing_docs)]
+
 mod arena;
 mod device;
 mod driver;
+#[cfg(windows)]
+mod dxgi;
 mod function;
 mod handles;
+mod module;
 mod staging;
 mod tensor_map;
 

@@ -30,6 +30,7 @@ impl<D: Device> Staging<D> {
         }
     }
 
+    /// The most that one [`Staging::upload`] may take.
     pub fn chunk_bytes(&self) -> usize {
         self.chunk_bytes
     }

@@ -1,4 +1,4 @@
-//! Shared, immutable bytes: part of a mapped file, an owned buffer, or a buffer computed on first use.
+//! Shared, immutable bytes: part of a mapped file or of the caller's buffer, or our own, perhaps computed on first use.
 
 use std::fs::File;
 use std::io;
@@ -14,9 +14,10 @@ pub(crate) struct Bytes {
     range: Range<usize>,
 }
 
-/// Buffers are held as words, so that they can be viewed as `f32`.
+/// Our buffers are held as words, so that they can be viewed as `f32`.
 enum Store {
     Mapped(memmap2::Mmap),
+    Given(Box<dyn AsRef<[u8]> + Send + Sync>),
     Owned(Vec<u32>),
     Lazy(LazyLock<Vec<u32>, Box<dyn FnOnce() -> Vec<u32> + Send>>),
 }
@@ -28,6 +29,10 @@ impl Bytes {
             .and_then(|file| unsafe { memmap2::Mmap::map(&file) })
             .map_err(|cause| Error::io(path, cause))?;
         Ok(Self { range: 0..map.len(), store: Arc::new(Store::Mapped(map)) })
+    }
+
+    pub(crate) fn given(buffer: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self { range: 0..buffer.as_ref().len(), store: Arc::new(Store::Given(Box::new(buffer))) }
     }
 
     /// `len` bytes, written now by `fill`.
@@ -55,9 +60,21 @@ impl Bytes {
         Some(Self { store: self.store.clone(), range: start..end })
     }
 
+    /// Only a hint, so a refusal is ignored.
+    pub(crate) fn release_pages(&self) {
+        #[cfg(unix)]
+        if let Store::Mapped(map) = &*self.store {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the map is of a file and is never written, so its pages come back as they were.
+            _ = unsafe { map.unchecked_advise_range(advice, self.range.start, self.range.len()) };
+        }
+    }
+
     /// The same bytes at a multiple of four, copied only if they are not there already.
     pub(crate) fn aligned(self) -> Self {
-        if self.range.start.is_multiple_of(align_of::<u32>()) {
+        let base =
+            if let Store::Given(buffer) = &*self.store { (**buffer).as_ref().as_ptr().addr() } else { 0 };
+        if (base + self.range.start).is_multiple_of(align_of::<u32>()) {
             return self;
         }
         Self::lazy(self.len(), move |out| out.copy_from_slice(&self))
@@ -70,6 +87,7 @@ impl Deref for Bytes {
     fn deref(&self) -> &[u8] {
         let all: &[u8] = match &*self.store {
             Store::Mapped(map) => map,
+            Store::Given(buffer) => (**buffer).as_ref(),
             Store::Owned(words) => bytemuck::cast_slice(words),
             Store::Lazy(words) => bytemuck::cast_slice(words),
         };

@@ -1,6 +1,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a model file was refused. The message is complete: it names the file or tensor, and the cause.
@@ -9,16 +10,36 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The file could not be read or written.
     #[error("{}: {cause}", path.display())]
-    Io { path: PathBuf, cause: io::Error },
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// What the system reported.
+        cause: io::Error,
+    },
     /// The file is damaged, incomplete or contradicts itself.
     #[error("{}: {cause}", path.display())]
-    Invalid { path: PathBuf, cause: String },
+    Invalid {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong, for a person.
+        cause: String,
+    },
     /// The file may be sound, but uses something that Phobos lacks.
     #[error("{}: {cause}", path.display())]
-    Unsupported { path: PathBuf, cause: String },
+    Unsupported {
+        /// The file.
+        path: PathBuf,
+        /// What it uses.
+        cause: String,
+    },
     /// A tensor could not be built or converted.
     #[error("tensor `{name}`: {cause}")]
-    Tensor { name: String, cause: String },
+    Tensor {
+        /// The tensor's name.
+        name: String,
+        /// What is wrong, for a person.
+        cause: String,
+    },
 }
 
 impl Error {

@@ -14,6 +14,8 @@
 //! # Ok::<(), phobos_gguf::Error>(())
 //! ```
 
+#![warn(missing_docs)]
+
 mod bytes;
 mod error;
 mod folder;

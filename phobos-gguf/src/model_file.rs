@@ -3,6 +3,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::bytes::Bytes;
 use crate::{Error, FromValue, Result, Tensor, Value, folder, gguf};
 
 pub(crate) type Metadata = BTreeMap<String, Value>;
@@ -26,6 +27,24 @@ impl ModelFile {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if path.is_dir() { folder::open(path) } else { gguf::open(path) }
+    }
+
+    /// Opens the GGUF that lies `offset` bytes into a larger file, and is at most `length` bytes long.
+    ///
+    /// It is mapped as in [`ModelFile::open`]. Unless `offset` is a multiple of 4, tensors are copied when read.
+    pub fn open_part(path: impl AsRef<Path>, offset: u64, length: u64) -> Result<Self> {
+        let (path, whole) = (path.as_ref(), Bytes::map(path.as_ref())?);
+        let rest = (whole.len() as u64).checked_sub(offset);
+        let part = rest.and_then(|rest| whole.slice(offset as usize, rest.min(length) as usize));
+        let past_the_end = || format!("the offset {offset} is past the file's end, at {}", whole.len());
+        gguf::open_embedded(path, &part.ok_or_else(|| Error::invalid(path, past_the_end()))?)
+    }
+
+    /// Reads the GGUF in `buffer`, which it keeps, and calls `<buffer>` in messages.
+    ///
+    /// Unless the buffer starts at a multiple of 4, tensors are copied when read.
+    pub fn from_bytes(buffer: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        gguf::open_embedded(Path::new("<buffer>"), &Bytes::given(buffer))
     }
 
     pub(crate) fn new(path: &Path, metadata: Metadata, tensors: Vec<Tensor>) -> Result<Self> {
@@ -70,6 +89,7 @@ impl ModelFile {
         self.optional_tensor(name).ok_or_else(|| self.invalid(format!("tensor `{name}` is missing")))
     }
 
+    /// A tensor that may be absent.
     pub fn optional_tensor(&self, name: &str) -> Option<Tensor> {
         self.0.positions.get(name).map(|&position| self.0.tensors[position].clone())
     }

@@ -30,6 +30,7 @@ impl Tensor {
         Self::from_bytes(name, shape, format, Bytes::filled(bytes.len(), |out| out.copy_from_slice(bytes)))
     }
 
+    /// An F32 tensor with a copy of `weights`, which must fill `shape`.
     pub fn from_f32(name: &str, shape: &[usize], weights: &[f32]) -> Result<Self> {
         Self::new(name, shape, Format::F32, bytemuck::cast_slice::<f32, u8>(weights))
     }
@@ -69,6 +70,7 @@ impl Tensor {
             .ok_or_else(|| refuse(name, format!("the shape {shape:?} is too large")))
     }
 
+    /// Its name, as in GGUF.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -78,6 +80,7 @@ impl Tensor {
         &self.shape
     }
 
+    /// How its weights are stored.
     pub fn format(&self) -> Format {
         self.format
     }
@@ -92,6 +95,7 @@ impl Tensor {
         self.shape[1..].iter().product()
     }
 
+    /// The stored size of one row.
     pub fn row_bytes(&self) -> usize {
         self.cols() / self.format.block_weights() * self.format.block_bytes()
     }
@@ -104,6 +108,11 @@ impl Tensor {
     /// The rows, end to end, from an address that is a multiple of four.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    /// Takes the pages of a mapped file out of the process's memory, until the bytes are read again.
+    pub fn release_pages(&self) {
+        self.bytes.release_pages();
     }
 
     /// The blocks of one row.

@@ -8,7 +8,8 @@ macro_rules! value_types {
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
         pub enum Value {
-            $($variant($type),)*
+            $(#[doc = concat!("One `", stringify!($type), "`.")] $variant($type),)*
+            /// A list.
             Array(Array),
         }
 
@@ -16,18 +17,21 @@ macro_rules! value_types {
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
         pub enum Array {
-            $($variant(Vec<$type>),)*
+            $(#[doc = concat!("A list of `", stringify!($type), "`.")] $variant(Vec<$type>),)*
         }
 
         impl Array {
+            /// The number of values.
             pub fn len(&self) -> usize {
                 match self { $(Self::$variant(items) => items.len(),)* }
             }
 
+            /// Whether there are none.
             pub fn is_empty(&self) -> bool {
                 self.len() == 0
             }
 
+            /// A copy of one value, or `None` past the end.
             pub fn get(&self, index: usize) -> Option<Value> {
                 match self { $(Self::$variant(items) => items.get(index).cloned().map(Value::$variant),)* }
             }
@@ -122,6 +126,7 @@ pub trait FromValue<'a>: Sized {
     /// What the value had to be, for error messages.
     const EXPECTED: &'static str;
 
+    /// `None` if the value is of another kind, or does not fit.
     fn from_value(value: &'a Value) -> Option<Self>;
 }
 

@@ -62,10 +62,18 @@ static CHIPS: [Traits; 6] = {
     ]
 };
 
-/// A target that kernels are compiled for. It parses from, and displays as, a name such as `sm_90`.
+/// The shared memory of the SMs in players' cards, on which every kernel has a plan that needs no more.
+const SMALL_SM_KIB: u32 = 100;
+
+/// A target that kernels are compiled for. It parses from, and displays as, a name such as `sm_90`, or
+/// `sm_120-83k` [with a limit](Chip::with_shared_limit).
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Chip(usize);
+pub struct Chip {
+    index: u8,
+    /// Below the chip's own.
+    shared_limit_kib: Option<u8>,
+}
 
 /// A name that is none of the supported chips'.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -73,16 +81,42 @@ pub struct Chip(usize);
 pub struct UnknownChip(String);
 
 impl Chip {
-    pub const SM_75: Chip = Chip(0);
-    pub const SM_80: Chip = Chip(1);
-    pub const SM_86: Chip = Chip(2);
-    pub const SM_89: Chip = Chip(3);
-    pub const SM_90: Chip = Chip(4);
-    pub const SM_120: Chip = Chip(5);
+    /// Turing: GeForce GTX 16 and RTX 20, and the T4.
+    pub const SM_75: Chip = Chip::whole(0);
+    /// Ampere in data centres: the A100.
+    pub const SM_80: Chip = Chip::whole(1);
+    /// Ampere: GeForce RTX 30.
+    pub const SM_86: Chip = Chip::whole(2);
+    /// Ada: GeForce RTX 40, and the L4 and L40.
+    pub const SM_89: Chip = Chip::whole(3);
+    /// Hopper: the H100 and H200.
+    pub const SM_90: Chip = Chip::whole(4);
+    /// Blackwell: GeForce RTX 50.
+    pub const SM_120: Chip = Chip::whole(5);
+
+    const fn whole(index: u8) -> Chip {
+        Chip { index, shared_limit_kib: None }
+    }
+
+    /// This chip where a block may have only so many bytes of shared memory, as in a context that is shared
+    /// with graphics. Kernels then plan as for a player's card: for an SM of at most 100 KiB, with no `wgmma`.
+    #[must_use]
+    pub fn with_shared_limit(self, bytes: u32) -> Chip {
+        if bytes >= self.block_shared_bytes() {
+            return self;
+        }
+        Chip { shared_limit_kib: Some((bytes >> 10).min(SMALL_SM_KIB - 1) as u8), ..self }
+    }
+
+    /// This chip with all of its shared memory.
+    #[must_use]
+    pub fn without_limit(self) -> Chip {
+        Chip::whole(self.index)
+    }
 
     /// Every supported chip, oldest first.
     pub fn all() -> impl DoubleEndedIterator<Item = Chip> {
-        (0..CHIPS.len()).map(Chip)
+        (0..CHIPS.len() as u8).map(Chip::whole)
     }
 
     /// The newest chip whose code runs on a card of this compute capability, if any does.
@@ -98,25 +132,28 @@ impl Chip {
     }
 
     fn traits(self) -> &'static Traits {
-        &CHIPS[self.0]
+        &CHIPS[usize::from(self.index)]
     }
 
+    /// Such as `sm_90`, without any limit.
     pub fn name(self) -> &'static str {
         self.traits().name
     }
 
+    /// Whether kernels for this chip may use `feature`.
     pub fn has(self, feature: Feature) -> bool {
         self.traits().features.contains(&feature)
+            && (feature != Feature::Wgmma || self.shared_limit_kib.is_none())
     }
 
     /// The most shared memory that one block may have, in bytes.
     pub fn block_shared_bytes(self) -> u32 {
-        self.traits().block_shared_kib << 10
+        self.shared_limit_kib.map_or(self.traits().block_shared_kib, u32::from) << 10
     }
 
     /// The shared memory of one SM, in bytes. From sm_80 the driver keeps 1 KiB of it for each block.
     pub fn sm_shared_bytes(self) -> u32 {
-        self.traits().sm_shared_kib << 10
+        self.traits().sm_shared_kib.min(self.shared_limit_kib.map_or(u32::MAX, |_| SMALL_SM_KIB)) << 10
     }
 
     /// The most threads resident on one SM.
@@ -134,10 +171,13 @@ impl Chip {
 impl FromStr for Chip {
     type Err = UnknownChip;
 
-    fn from_str(name: &str) -> Result<Self, UnknownChip> {
+    fn from_str(text: &str) -> Result<Self, UnknownChip> {
+        let (name, limit) = text.split_once('-').unwrap_or((text, "1024k"));
+        let kib = limit.strip_suffix(['k', 'K']).and_then(|kib| kib.parse::<u16>().ok());
         let matches =
             |chip: &Chip| [chip.name(), chip.traits().target].iter().any(|n| n.eq_ignore_ascii_case(name));
-        Chip::all().find(matches).ok_or_else(|| UnknownChip(name.to_owned()))
+        let (chip, kib) = Chip::all().find(matches).zip(kib).ok_or_else(|| UnknownChip(text.to_owned()))?;
+        Ok(chip.with_shared_limit(u32::from(kib) << 10))
     }
 }
 
@@ -151,25 +191,35 @@ impl TryFrom<String> for Chip {
 
 impl From<Chip> for String {
     fn from(chip: Chip) -> String {
-        chip.name().to_owned()
+        chip.to_string()
     }
 }
 
 impl fmt::Display for Chip {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        f.write_str(self.name())?;
+        self.shared_limit_kib.map_or(Ok(()), |kib| write!(f, "-{kib}k"))
     }
 }
 
 impl fmt::Debug for Chip {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        fmt::Display::fmt(self, f)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_limit_on_shared_memory_is_part_of_the_name_only_where_it_binds() {
+        let limited = Chip::SM_120.with_shared_limit(84_992);
+        assert_eq!((limited.to_string().as_str(), limited.block_shared_bytes()), ("sm_120-83k", 84_992));
+        assert_eq!("SM_120-83K".parse::<Chip>().unwrap(), limited);
+        assert_eq!(Chip::SM_75.with_shared_limit(84_992), Chip::SM_75);
+        assert!("sm_120-83".parse::<Chip>().is_err());
+    }
 
     #[test]
     fn other_cards_run_the_nearest_older_portable_target() {

@@ -16,15 +16,19 @@ pub(crate) const GRID_STATE: &str = "grid_barrier_state";
 
 const GRID_LIMITS: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 
+/// What a compiled kernel expects of its launch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Contract {
     /// The kernel's name in its source.
     pub name: String,
+    /// What it was compiled for.
     pub chip: Chip,
+    /// In the order of their declaration.
     pub parameters: Vec<Parameter>,
     /// The dimensions that are bound at launch, from the tensors' shapes.
     pub extents: Vec<Extent>,
+    /// The descriptors for bulk copies of tiles, which a launch builds from its arguments.
     #[serde(default)]
     pub tensor_maps: Vec<TensorMap>,
     /// Threads in a block, all along x.
@@ -47,23 +51,31 @@ pub struct Contract {
     pub grid: Option<[GridSize; 3]>,
 }
 
+/// A parameter that a kernel declares.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Parameter {
+    /// Its name in the source.
     pub name: String,
     /// The scalar's type, or that of the tensor's elements.
     pub element: Scalar,
+    /// What an argument for it must be.
     pub kind: ParameterKind,
 }
 
+/// The form of a [`Parameter`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ParameterKind {
+    /// One number or bool, passed by value.
     Scalar,
+    /// The address of a row-major tensor.
     #[non_exhaustive]
     Tensor {
+        /// Its shape, the outermost dimension first.
         dims: Vec<Dim>,
+        /// Whether the kernel writes to it.
         written: bool,
         /// The elements from one row to the next, if the rows need not be adjacent.
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -72,6 +84,7 @@ pub enum ParameterKind {
     /// The 64-bit addresses of `dims[0]` tensors, each of which has the other dimensions.
     #[non_exhaustive]
     Table {
+        /// The number of tensors, and then the shape of each.
         dims: Vec<Dim>,
         /// Whether the kernel writes to the tensors. It never writes to the table.
         written: bool,
@@ -83,14 +96,17 @@ pub enum ParameterKind {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Dim {
+    /// A size that is known when compiling.
     Fixed(u32),
     /// An index into [`Contract::extents`].
     Extent(usize),
 }
 
+/// A dimension that a launch binds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Extent {
+    /// Its name in the source.
     pub name: String,
     /// What `@aligned` promises, or 1.
     pub multiple_of: u32,
@@ -101,13 +117,21 @@ pub struct Extent {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum GridSize {
+    /// A constant.
     Fixed(i64),
+    /// An index into [`Contract::extents`].
     Extent(usize),
+    /// The sum.
     Add(Box<[GridSize; 2]>),
+    /// The first less the second.
     Sub(Box<[GridSize; 2]>),
+    /// The product.
     Mul(Box<[GridSize; 2]>),
+    /// The first over the second, rounded toward zero.
     Div(Box<[GridSize; 2]>),
+    /// The smaller.
     Min(Box<[GridSize; 2]>),
+    /// The larger.
     Max(Box<[GridSize; 2]>),
 }
 
@@ -237,6 +261,10 @@ impl Contract {
         resident_blocks: u32,
     ) -> Result<([u32; 3], Vec<u64>), ContractError> {
         let bound = || {
+            // A contract may have been read from a file.
+            if self.tensor_maps.iter().any(|map| map.flaw(self).is_some()) {
+                return Err("its contract is damaged".to_owned());
+            }
             let words = self.pack(arguments)?;
             let extents = &words[arguments.len()..];
             let grid = self.choose_grid(grid, extents, resident_blocks)?;

@@ -8,14 +8,22 @@ use std::sync::Arc;
 
 use crate::{Argument, Chip, Contract, ContractError, ir};
 
+/// Why a call on a [`Device`] failed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum DeviceError {
     /// There is no driver, no card, or one of them is too old.
     #[error("{0}")]
     Unavailable(String),
+    /// The device, or a limit set on it, has too little room.
     #[error("out of device memory: {requested} bytes are needed and {free} are free")]
-    OutOfMemory { requested: usize, free: usize },
+    OutOfMemory {
+        /// The bytes that were asked for.
+        requested: usize,
+        /// The bytes that there was room for.
+        free: usize,
+    },
+    /// The arguments of a launch break the kernel's contract.
     #[error(transparent)]
     Contract(#[from] ContractError),
     /// The driver refused a call, or the simulator caught a kernel at fault.
@@ -23,6 +31,7 @@ pub enum DeviceError {
     Failed(String),
 }
 
+/// The result of a call on a [`Device`].
 pub type Result<T> = std::result::Result<T, DeviceError>;
 
 /// A run of device memory, which it does not own.
@@ -33,14 +42,17 @@ pub struct Region {
 }
 
 impl Region {
+    /// Nothing checks here that the memory exists.
     pub fn new(address: u64, bytes: usize) -> Self {
         Self { address, bytes }
     }
 
+    /// Where it starts, on the device.
     pub fn address(self) -> u64 {
         self.address
     }
 
+    /// Its length.
     pub fn bytes(self) -> usize {
         self.bytes
     }
@@ -57,12 +69,15 @@ impl Region {
     }
 }
 
+/// What a [`Device`] is.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceInfo {
+    /// For a person.
     pub name: String,
     /// What to compile for.
     pub chip: Chip,
+    /// The SMs that grids are sized for.
     pub multiprocessors: u32,
     /// Whether the device runs [`Code::Ir`] rather than [`Code::Ptx`].
     pub simulated: bool,
@@ -80,12 +95,18 @@ impl DeviceInfo {
 #[non_exhaustive]
 pub enum Code {
     /// PTX with a single entry.
-    Ptx { text: String, contract: Contract },
+    Ptx {
+        /// The PTX.
+        text: String,
+        /// What its launches must satisfy.
+        contract: Contract,
+    },
     /// Final thread IR.
     Ir(Arc<ir::Kernel>),
 }
 
 impl Code {
+    /// What the kernel's launches must satisfy.
     pub fn contract(&self) -> &Contract {
         match self {
             Code::Ptx { contract, .. } => contract,
@@ -102,6 +123,7 @@ pub struct Resources {
     pub registers: u32,
     /// Local memory per thread, which is where registers spill.
     pub local_bytes: u32,
+    /// The blocks that one SM holds at once.
     pub blocks_per_sm: u32,
     /// The blocks that the whole device holds at once.
     pub resident_blocks: u32,
@@ -109,12 +131,15 @@ pub struct Resources {
 
 /// A kernel that a device has loaded. Clones share it.
 pub trait Function: Clone + Send + Sync + 'static {
+    /// What its launches must satisfy.
     fn contract(&self) -> &Contract;
+    /// What it takes of an SM.
     fn resources(&self) -> Resources;
 }
 
 /// Memory that kernels can address.
 pub trait Memory: Send + Sync + 'static {
+    /// All of it.
     fn region(&self) -> Region;
 }
 
@@ -134,10 +159,17 @@ impl<F: Function> Launch<F> {
         Ok(Self { function: function.clone(), grid, words })
     }
 
+    /// The kernel.
     pub fn function(&self) -> &F {
         &self.function
     }
 
+    /// The same launch of another function with the same contract.
+    pub(crate) fn with_function(&self, function: F) -> Self {
+        Self { function, ..self.clone() }
+    }
+
+    /// The blocks along x, y and z.
     pub fn grid(&self) -> [u32; 3] {
         self.grid
     }
@@ -153,26 +185,40 @@ impl<F: Function> Launch<F> {
 ///
 /// Only Phobos implements this trait, so it may gain methods.
 pub trait Device: Clone + Send + Sync + 'static {
+    /// An allocation on the device.
     type Memory: Memory;
     /// Page-locked host memory. Its region is its address on the device, for kernels and [`Device::copy`].
     type Pinned: Memory + DerefMut<Target = [u8]>;
+    /// A loaded kernel.
     type Function: Function;
+    /// A queue of work.
     type Stream: Send + Sync;
+    /// A place in a stream's work, from [`Device::mark`].
     type Event: Send + Sync;
+    /// Launches that [`Device::record`] has recorded.
     type Graph: Send;
 
+    /// Its name, chip and size.
     fn info(&self) -> &DeviceInfo;
+    /// The memory that is free now.
     fn free_bytes(&self) -> Result<usize>;
 
     /// The contents are undefined. The address is a multiple of 256.
     fn allocate(&self, bytes: usize) -> Result<Self::Memory>;
     /// The contents are zero.
     fn allocate_pinned(&self, bytes: usize) -> Result<Self::Pinned>;
+    /// Makes a kernel ready to launch. A card takes PTX, and the simulator takes IR.
     fn load(&self, code: &Code) -> Result<Self::Function>;
 
+    /// A new stream, whose work may overlap that of others.
     fn stream(&self) -> Result<Self::Stream>;
+    /// The stream as its driver knows it, for the host program. The simulator's have no such handle.
+    fn stream_handle(&self, _: &Self::Stream) -> Option<usize> {
+        None
+    }
     /// Copies between device or pinned regions of one size.
     fn copy(&self, stream: &Self::Stream, to: Region, from: Region) -> Result<()>;
+    /// Sets every byte of `to`.
     fn fill(&self, stream: &Self::Stream, to: Region, byte: u8) -> Result<()>;
     /// Copies to the start of `to`, and returns once the stream has finished.
     fn write(&self, stream: &Self::Stream, to: Region, from: &[u8]) -> Result<()>;
@@ -190,6 +236,7 @@ pub trait Device: Clone + Send + Sync + 'static {
 
     /// Records launches, to be replayed in order at little cost to the host.
     fn record(&self, launches: &[Launch<Self::Function>]) -> Result<Self::Graph>;
+    /// Queues the recorded launches.
     fn replay(&self, stream: &Self::Stream, graph: &Self::Graph) -> Result<()>;
 
     /// Marks the present end of the stream's work.

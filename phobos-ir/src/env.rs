@@ -21,9 +21,16 @@ variables! {
     KERNEL_CACHE_DIR = "PHOBOS_KERNEL_CACHE_DIR",
     KERNEL_CACHE_EPOCH = "PHOBOS_KERNEL_CACHE_EPOCH",
     KERNEL_MANIFEST = "PHOBOS_KERNEL_MANIFEST",
+    KERNEL_SOURCE_DIR = "PHOBOS_KERNEL_SOURCE_DIR",
     CHIP = "PHOBOS_CHIP",
+    SMS = "PHOBOS_SMS",
+    FUSED = "PHOBOS_FUSED",
     ARENA = "PHOBOS_ARENA",
     SLAB_MIB = "PHOBOS_SLAB_MIB",
+    MOE_HOST = "PHOBOS_MOE_HOST",
+    MOE_HOST_DECODE = "PHOBOS_MOE_HOST_DECODE",
+    MOE_LOOKAHEAD = "PHOBOS_MOE_LOOKAHEAD",
+    MOE_LINK_GBS = "PHOBOS_MOE_LINK_GBS",
     HOST_THREADS = "PHOBOS_HOST_THREADS",
 }
 
@@ -47,12 +54,17 @@ impl Variable {
 
     /// The value as a switch.
     pub fn flag(self, default: bool) -> bool {
+        self.switch().unwrap_or(default)
+    }
+
+    /// The value as a switch, if it is set to one.
+    pub fn switch(self) -> Option<bool> {
         let switch = |text: &str| match text.to_ascii_lowercase().as_str() {
             "1" | "on" | "yes" | "true" => Some(true),
             "0" | "off" | "no" | "false" => Some(false),
             _ => None,
         };
-        self.read(switch).unwrap_or(default)
+        self.read(switch)
     }
 
     fn read<T>(self, parse: impl Fn(&str) -> Option<T>) -> Option<T> {

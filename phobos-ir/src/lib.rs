@@ -3,6 +3,8 @@
 //! This crate is pure Rust. It takes `.ph` source as far as thread IR, which `phobos-codegen` turns
 //! into PTX and the simulator runs as it is.
 
+#![warn(missing_docs)]
+
 mod chip;
 mod contract;
 pub mod device;
@@ -19,6 +21,8 @@ pub mod sim;
 mod source;
 mod syntax;
 mod tensor_map;
+#[doc(hidden)]
+pub mod trace;
 
 pub use chip::{Chip, Feature, UnknownChip};
 pub use contract::{Argument, Contract, ContractError, Dim, Extent, GridSize, Parameter, ParameterKind};

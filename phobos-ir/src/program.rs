@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 pub use self::recording::Recording;
 use crate::syntax::{self, ast};
+use crate::trace::{Lines, Stage, Trace};
 use crate::{Chip, CompileError, Diagnostic, Sources, elaborate, ir, passes};
 
 /// Of all of a program's files together.
@@ -38,6 +39,7 @@ pub struct Request {
     kernel: Option<String>,
     settings: BTreeMap<String, String>,
     switches: ir::Switches,
+    stages: Vec<Request>,
 }
 
 impl Request {
@@ -49,6 +51,7 @@ impl Request {
             kernel: None,
             settings: BTreeMap::new(),
             switches: ir::Switches::default(),
+            stages: Vec::new(),
         }
     }
 
@@ -84,6 +87,13 @@ impl Request {
     #[doc(hidden)]
     pub fn switches(self, switches: ir::Switches) -> Self {
         Self { switches, ..self }
+    }
+
+    /// The kernels that this one's `run_stage` runs, by number. Their code becomes part of it.
+    #[doc(hidden)]
+    pub fn stages(self, stages: impl IntoIterator<Item = Request>) -> Self {
+        let as_stage = |stage: Request| stage.switches(ir::Switches { stage: true, ..Default::default() });
+        Self { stages: stages.into_iter().map(as_stage).collect(), ..self }
     }
 
     /// Reads and parses the file and all that it imports.
@@ -129,6 +139,7 @@ pub struct Program {
     pub(crate) prelude: usize,
     pub(crate) settings: BTreeMap<String, Setting>,
     pub(crate) switches: ir::Switches,
+    pub(crate) stages: Vec<Program>,
     kernel: usize,
 }
 
@@ -137,8 +148,13 @@ impl Program {
     pub fn identity(&self) -> String {
         let mut identity = format!("{} {:?} {:?}\n", self.kernel, self.settings, self.switches);
         for ((name, text), module) in self.sources.files().zip(&self.modules) {
+            // A checkout with CRLF line ends must find the kernels that another one cached.
+            let text = text.replace("\r\n", "\n");
             identity.extend(self.switches.line_info.then_some(name));
             _ = write!(identity, "{:?} {}\n{text}", module.imports, text.len());
+        }
+        for stage in self.stages.iter().map(Program::identity) {
+            _ = write!(identity, "stage {}\n{stage}", stage.len());
         }
         identity
     }
@@ -156,7 +172,26 @@ impl Program {
         on_own_stack(|| {
             let lowered = elaborate::kernel(self, &self.modules[0].file.kernels[self.kernel], chip)
                 .and_then(|mut kernel| passes::run(&mut kernel, chip).map(|()| kernel));
-            lowered.map_err(|diagnostic| self.sources.render(&diagnostic))
+            let kernel = lowered.map_err(|diagnostic| self.sources.render(&diagnostic))?;
+            if self.stages.is_empty() {
+                return Ok(kernel);
+            }
+            let stages = self.stages.iter().map(|stage| stage.lower(chip)).collect::<Result<Vec<_>, _>>()?;
+            passes::fusion::fuse(&kernel, &stages)
+        })
+    }
+
+    /// As [`Program::lower`] for a kernel with no stages, and lists every form that it takes on the way.
+    pub fn trace(&self, chip: Chip) -> Result<(ir::Kernel, Trace), CompileError> {
+        on_own_stack(|| {
+            let (source, lines) = (&self.modules[0].file.kernels[self.kernel], Lines::new(&self.sources));
+            let own_items = self.modules.iter().filter(|it| !it.standard).flat_map(|it| &it.file.items);
+            let mut trace = Trace::new(&self.sources, &lines);
+            trace.push(Stage::of_syntax(syntax::outline(own_items, source), &lines));
+            let watch = |name, kernel: &ir::Kernel| trace.push(Stage::of_ir(name, kernel, &lines));
+            let lowered = elaborate::kernel(self, source, chip)
+                .and_then(|mut kernel| passes::run_watched(&mut kernel, chip, watch).map(|()| kernel));
+            Ok((lowered.map_err(|diagnostic| self.sources.render(&diagnostic))?, trace))
         })
     }
 }
@@ -217,6 +252,7 @@ impl Loader<'_> {
             prelude,
             settings,
             switches: self.request.switches,
+            stages: self.request.stages.iter().map(Request::load).collect::<Result<_, _>>()?,
             kernel,
         })
     }

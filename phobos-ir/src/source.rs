@@ -5,8 +5,11 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 /// A run of bytes in one of a program's [`Sources`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Span {
+    /// The number that [`Sources::add`] gave.
     pub file: u32,
+    /// The first byte.
     pub start: u32,
+    /// The byte after the last.
     pub end: u32,
 }
 
@@ -20,13 +23,16 @@ impl Span {
 /// An error that has yet to be joined with its source text.
 #[derive(Clone, Debug)]
 pub struct Diagnostic {
+    /// The cause.
     pub message: String,
+    /// The place at fault.
     pub span: Span,
     /// The calls that led to `span`, innermost first.
     pub calls: Vec<Span>,
 }
 
 impl Diagnostic {
+    /// One that no call led to.
     pub fn new(span: Span, message: impl Into<String>) -> Self {
         Self { message: message.into(), span, calls: Vec::new() }
     }
@@ -70,6 +76,7 @@ impl Sources {
         (name, before.matches('\n').count() + 1, before[line_start..].chars().count() + 1)
     }
 
+    /// Joins it with the lines that it points at.
     pub fn render(&self, diagnostic: &Diagnostic) -> CompileError {
         let snippet = |span: Span, kind: AnnotationKind, label: Option<&'static str>| {
             let (name, text) = self.files.get(span.file as usize)?;

@@ -1,57 +1,67 @@
-// Flash attention for prompts. A warp takes one head of a run of up to 16 rows of one sequence. The warps
-// of a block take neighbouring heads, which mostly share their keys and values in L1.
+// Flash attention for prompts, after `attend_prepare.ph`. A block takes a band of queries at a time, which share
+// their keys and values in shared memory. A file of `attention/` does the multiplying, in the way that suits the chip.
 
+import "attention/band.ph"
 import "attention/cache.ph"
-import "attention/flash.ph"
+import "attention/heads.ph"
+import "attention/vectors.ph"
+import "attention/warpgroups.ph" as warpgroups
+import "attention/warps.ph" as warps
 import "pass.ph"
 
-const RUN = if HEAD > 128 { 8 } else { 16 }
-const OCTETS = RUN / 8
+const CORE = if chip.wgmma && KV.PLAIN && HEAD % PANEL == 0 { warpgroups } else { warps }
+const CREWS = HEADS / CREW
 
-// `runs` holds each one's first row and its length, which is at most 16.
-@launch(128, 2)
-@grid(RUNS * ceil_div(HEADS, 4), 16 / RUN)
+// Takes the rows from `first_row` on.
+@launch(CORE.THREADS, 1)
+@dynshared
 kernel attend_prompt(
+  projection: Projection,
+  first_row: i32,
   queries: tensor<f16>[ROWS, HEADS, HEAD],
-  cache: tensor<f16>[_, KV_HEADS, PAGE_HALVES],
+  cache: tensor<f16>[_, KV_HEADS, 2, KV.LINES, HEAD],
   places: tensor<i32>[ROWS, 4],
-  runs: tensor<i32>[RUNS, 2],
   tables: tensor<i32>[_],
   attended: tensor<f32>[ROWS, HEADS, HEAD],
+  failed: tensor<u32>[1],
 ) {
   allow_next()
-  const BLOCKS_PER_RUN = ceil_div(HEADS, ctx.warps)
-  let head = ctx.block.x % BLOCKS_PER_RUN * ctx.warps + ctx.warp
-  // Later runs see more of the sequence, so they start first.
-  let run = load(runs[RUNS - 1 - ctx.block.x / BLOCKS_PER_RUN])
-  let first_row = run[0] + ctx.block.y * RUN
-  let rows = min(run[1] - ctx.block.y * RUN, RUN)
-  wait_for_previous()
-  if head >= HEADS || rows <= 0 { return }
-
-  let place = load(places[first_row])
-  let mine = [min(8 * octet + ctx.lane / 4, rows - 1) for octet in range(0, OCTETS)]
-  let query = [load_query(queries[first_row + mine[octet], head]) for octet in range(0, OCTETS)]
-  let horizon = Horizon(place[POSITION] + mine, place[POSITION] + rows - 1)
-  var softmax = empty_softmax(OCTETS)
-  fn sweep(from: i32, to: i32, masked: bool) {
-    for<unroll 1> first in range(from, to, STRIDE) {
-      absorb(softmax, query, cache[tables[place[TABLE] + first / PAGE], head / GROUP], first, horizon, masked)
-    }
-  }
-  let seen_by_all = (place[POSITION] + 1) / STRIDE * STRIDE
-  sweep(0, seen_by_all, masked = false)
-  sweep(seen_by_all, horizon.written + 1, masked = true)
-
-  for<unroll> octet in range(0, OCTETS) {
-    let shares = by_mixed(reciprocal(combine_lanes(softmax.total[octet], add, mask = 3)))
-    for<unroll> i in range(0, 2) {
-      let row = 8 * octet + ctx.lane % 4 * 2 + i
-      if row >= rows { continue }
-      for<unroll> chunk in range(0, CHUNKS) {
-        let mixed = softmax.mixed[octet, chunk] * shares
-        store(attended[first_row + row, head, 16 * chunk + ctx.lane / 4 * 2 :+ 2], [mixed[i], mixed[2 + i]])
+  // Later rows see more of their sequence. So they are dealt first, and the dealing runs to and fro.
+  fn each_task(visit: fn) {
+    let bands = ceil_div(ROWS - first_row, BAND_ROWS) * CREWS
+    for<unroll 1> wave in range(0, ceil_div(bands, ctx.blocks.x)) {
+      let band = bands - 1 - wave * ctx.blocks.x - where(wave % 2 == 0, ctx.block.x, ctx.blocks.x - 1 - ctx.block.x)
+      if band < 0 { break }
+      let top = first_row + band / CREWS * BAND_ROWS
+      let end = min(top + BAND_ROWS, ROWS)
+      var from = top
+      while from < end {
+        let place = load(places[from])
+        var to = from
+        for<unroll> base in range(0, BAND_ROWS, ctx.lanes) {
+          let row = from + base + ctx.lane
+          to += i32(count_ones(ballot(row < end && places[min(row, end - 1), TABLE] == place[TABLE])))
+        }
+        visit(Task(top, band % CREWS * CREW, from, to, place[POSITION], place[TABLE]))
+        from = to
       }
     }
   }
+
+  fn finish(task: Task, softmax: Softmax, mixed: vec<f32, 2 * CHUNKS, 4>) {
+    for<unroll> half in range(0, 2) {
+      let share = reciprocal(combine_lanes(softmax.total[half], add, mask = 3))
+      let row = my_row(task, half)
+      let head = my_head(task, half)
+      if row != nearest_row(task, half) { continue }
+      // The gates' loads go out together, since none may pass a store.
+      let gates = [read_gate(projection, row, head, 8 * octet + ctx.lane % 4 * 2, 2) for octet in range(0, 2 * CHUNKS)]
+      for<unroll> octet in range(0, 2 * CHUNKS) {
+        let result = gated(mixed[octet, 2 * half :+ 2] * share, gates[octet])
+        store(attended[row, head, 8 * octet + ctx.lane % 4 * 2 :+ 2], result)
+      }
+    }
+  }
+
+  CORE.run(queries, cache, tables, each_task, finish, failed)
 }

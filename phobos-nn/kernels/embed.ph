@@ -1,6 +1,7 @@
 // Starts the residual: each row becomes its token's row of the table.
 
 import "pass.ph"
+import "weights/codebooks.ph"
 import "weights/layout.ph"
 
 param FORMAT
@@ -15,6 +16,7 @@ kernel embed(
   residual: tensor<f32>[ROWS, WIDTH],
 ) {
   allow_next()
+  let codebooks = open_codebooks([FORMAT], ctx.warps)
   let row = ctx.block.x
   let unit = ctx.block.y * ctx.warps + ctx.warp
   let token = places[row, TOKEN]
@@ -22,8 +24,7 @@ kernel embed(
 
   let words = load_unit(FORMAT, table[token / STRIP, unit], streamed = true)
   for<unroll> step in range(0, unit_steps(FORMAT)) {
-    let unpacked = FORMAT.unpack(words, step)
-    let pair = fma(f32(unpacked.codes), f32(unpacked.scale), f32(unpacked.offset))
+    let pair = weights_of(unpack_step(FORMAT, words, step, codebooks))
     let column = unit * FORMAT.COLUMNS + step * STEP + ctx.lane % 4 * 16
     if column < WIDTH { store(residual[row, column :+ 16], pair[token % 2]) }
   }

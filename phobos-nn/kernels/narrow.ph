@@ -8,14 +8,22 @@ import "weights/layout.ph"
 
 // Enough for the widest unit of any format.
 const STEPS = ceil_div(INPUTS, 256) * 256 / STEP
-const THREADS = if STEPS > 64 { 512 } else { 256 }
 
-@launch(THREADS)
+// A row of the input, and the rows of the result that it becomes.
+record Move { from: i32, to: any }
+
+@launch(if STEPS > 64 { 512 } else { 256 })
 @grid(ROWS)
 kernel narrow(input: Input, narrowed: tensor<f16>[STEPS, _, 8, 8], scales: tensor<f32>[ROWS]) {
+  fn in_place() -> Move { return Move(ctx.block.x, [ctx.block.x]) }
+  narrow_row(input, in_place, narrowed, scales)
+}
+
+// The block calls find_move() once it has waited for the previous stage.
+fn narrow_row(input: Input, find_move: fn, narrowed: tensor<f16>[STEPS, _, 8, 8], scales: tensor<f32>[_]) {
   allow_next()
+  const THREADS = ctx.threads
   const SWEEPS = ceil_div(8 * STEPS, THREADS)
-  let row = ctx.block.x
   let chunk = ctx.thread % 8
   let steps = [sweep * THREADS / 8 + ctx.thread / 8 for sweep in range(0, SWEEPS)]
   // A chunk holds two columns from each quarter of its step.
@@ -26,16 +34,34 @@ kernel narrow(input: Input, narrowed: tensor<f16>[STEPS, _, 8, 8], scales: tenso
     ]
   }
   fn two_gains(column: i32) -> vec<f32, 2> { return read_gain(input, column, 2) }
-  fn two_values(column: i32) -> vec<f32, 2> { return read_input(input, row, column, 2) }
-
   let gain = gather(two_gains)
   wait_for_previous()
+  let move = find_move()
+  let row = move.from
+
+  let update_squares = if UPDATED { sum<over ctx.thread>(share_of_squares(input.update[row], THREADS)) } else { 0.0 }
+  fn two_values(column: i32) -> vec<f32, 2> {
+    var pair = read_input(input, row, column, 2)
+    if UPDATED { pair = updated(input, row, column, pair, read_gains(input, column, 2), update_squares) }
+    return pair
+  }
   let values = gather(two_values)
+  if UPDATED {
+    for<unroll> at in range(0, 4 * SWEEPS) {
+      let column = steps[at / 4] * STEP + 16 * (at % 4) + 2 * chunk
+      if column < INPUTS { store(input.updated[row, column :+ 2], values[at / 4, 2 * (at % 4) :+ 2]) }
+    }
+  }
   let gained = values * gain
   let scaling = scaling_for(max<over ctx.thread>(max(abs(gained))))
   for<unroll> sweep in range(0, SWEEPS) {
-    if steps[sweep] < STEPS { store(narrowed[steps[sweep], row, chunk ^ row % 8], f16(gained[sweep] * scaling.apply)) }
+    if steps[sweep] >= STEPS { continue }
+    for<unroll> i in range(0, len(move.to)) {
+      store(narrowed[steps[sweep], move.to[i], chunk ^ move.to[i] & 7], f16(gained[sweep] * scaling.apply))
+    }
   }
   let factor = if NORMED { norm_factor(input, sum<over ctx.thread>(sum(values * values))) } else { 1.0 }
-  if ctx.thread == 0 { scales[row] = scaling.undo * factor }
+  if ctx.thread == 0 {
+    for<unroll> i in range(0, len(move.to)) { scales[move.to[i]] = scaling.undo * factor }
+  }
 }

@@ -2,6 +2,7 @@
 // padded them with zeros to whole strips and units.
 
 import "weights/layout.ph"
+import "weights/repack.ph"
 
 param FORMAT
 
@@ -15,10 +16,6 @@ kernel repack(
   let strip = job / UNITS
   let unit = job % UNITS
   if strip >= STRIPS { return }
-
-  let words = FORMAT.repack(file[strip, ctx.lane / 4 * 2 :+ 2, unit], ctx.lane % 4)
-  fn put(first: int, count: int, at: i32, owner: bool) {
-    if owner { store(packed[strip, unit, at :+ count], words[first :+ count]) }
-  }
-  each_load(FORMAT, put)
+  shared drafts: tensor<u32>[ctx.threads, draft_words(FORMAT)]
+  repack_unit(FORMAT, file[strip, ctx.lane / 4 * 2 :+ 2, unit], drafts[ctx.thread], packed[strip, unit])
 }

@@ -13,7 +13,7 @@ use crate::{Error, LoadOptions, Result, gpu};
 #[non_exhaustive]
 pub enum Device {
     /// The first CUDA card if it is usable, and otherwise the CPU. A model too large for a usable card
-    /// is an error, not a silent slowdown.
+    /// is [offloaded](LoadOptions::offload) in part.
     #[default]
     Auto,
     /// The CUDA card with this index.
@@ -21,7 +21,10 @@ pub enum Device {
     /// The host's cores.
     Cpu,
     /// The GPU's kernels for a chip such as `sm_90`, interpreted on the host. For tests of tiny models.
-    Simulator { chip: String },
+    Simulator {
+        /// The chip's name.
+        chip: String,
+    },
 }
 
 impl FromStr for Device {
@@ -63,6 +66,8 @@ pub struct DeviceInfo {
     pub description: String,
     /// Why [`Device::Auto`] passed over the GPU, if it did.
     pub fallback_reason: Option<String>,
+    /// How many of the model's last layers run on the CPU, if the others are on a card.
+    pub cpu_layers: usize,
 }
 
 /// The bytes that a model holds on its device, apart from the driver's own.
@@ -73,6 +78,8 @@ pub struct Memory {
     pub weights: u64,
     /// The pool of keys and values that sessions share.
     pub kv_cache: u64,
+    /// The experts on the device, if the others are in the host's memory. `weights` then counts none of them.
+    pub expert_cache: u64,
     /// Activations and everything else.
     pub scratch: u64,
 }
@@ -80,7 +87,7 @@ pub struct Memory {
 impl Memory {
     /// The sum of all parts.
     pub fn total(&self) -> u64 {
-        self.weights + self.kv_cache + self.scratch
+        self.weights + self.kv_cache + self.expert_cache + self.scratch
     }
 }
 
@@ -92,13 +99,18 @@ pub(crate) fn open(
     let open_on = |device: Device, fallback_reason: Option<String>| {
         let backend = match device {
             Device::Cpu => Box::new(Cpu::new(graph, options, pages)?),
-            _ => gpu::open(graph, &options.clone().device(device.clone()), pages, &|step| {
-                options.report(step)
-            })?,
+            _ => gpu::open(graph, &options.clone().device(device.clone()), pages)?,
+        };
+        let device = match device {
+            Device::Cuda(index) if options.manners.context.is_some() => {
+                Device::Cuda(options.manners.card(index)?.ordinal()?)
+            }
+            device => device,
         };
         let description = backend.describe();
         log::info!("running on {description}");
-        Ok((backend, DeviceInfo { device, description, fallback_reason }))
+        let cpu_layers = backend.cpu_layers();
+        Ok((backend, DeviceInfo { device, description, fallback_reason, cpu_layers }))
     };
     match &options.device {
         Device::Auto => match open_on(Device::Cuda(0), None) {

@@ -17,15 +17,29 @@ pub enum Error {
     #[error("{0}")]
     InvalidArgument(String),
 
+    /// The model or this build lacks what the call needs.
+    #[error("{0}")]
+    Unsupported(String),
+
     /// The chat template is missing or broken, or it refuses these messages.
     #[error("{}: chat template: {cause}", path.display())]
     #[non_exhaustive]
-    Template { path: PathBuf, cause: String },
+    Template {
+        /// The model's file.
+        path: PathBuf,
+        /// What is wrong, for a person.
+        cause: String,
+    },
 
     /// A sequence would be longer than the context.
     #[error("the request ({needed} tokens) exceeds the available context size ({context} tokens)")]
     #[non_exhaustive]
-    ContextExceeded { needed: usize, context: usize },
+    ContextExceeded {
+        /// The tokens that it would have.
+        needed: usize,
+        /// The most that it may have.
+        context: usize,
+    },
 
     /// The model's other sessions hold the rest of the KV cache.
     #[error(
@@ -33,11 +47,32 @@ pub enum Error {
          more sequences"
     )]
     #[non_exhaustive]
-    CacheFull { capacity: usize },
+    CacheFull {
+        /// The tokens that the whole cache holds.
+        capacity: usize,
+    },
 
     /// The model computed logits from which no token can be chosen.
     #[error("the model's logits are NaN or infinite, so no token can be chosen; its weights may be damaged")]
     InvalidLogits,
+
+    /// A [`Canceller`](crate::Canceller) or a [`LoadCanceller`](crate::LoadCanceller) stopped the call.
+    #[error("the call was cancelled")]
+    Cancelled,
+
+    /// The call would wait for a model that its own thread has paused.
+    #[error("the model is paused, by the thread that now waits for it: resume it first, or poll")]
+    Paused,
+
+    /// A saved session cannot be written or read, is damaged, or belongs to another model.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    SavedSession {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong, for a person.
+        cause: String,
+    },
 
     /// There is no NVIDIA driver, no such card, or none that this build can run on.
     #[error("no usable GPU: {0}")]
@@ -46,12 +81,22 @@ pub enum Error {
     /// The card, or the limit set on it, has too little room. Both figures are in bytes.
     #[error("out of device memory: {} MiB are needed, {} MiB available", needed.div_ceil(MIB), available / MIB)]
     #[non_exhaustive]
-    OutOfDeviceMemory { needed: u64, available: u64 },
+    OutOfDeviceMemory {
+        /// What the call needs.
+        needed: u64,
+        /// What there is room for.
+        available: u64,
+    },
 
     /// The host refused an allocation of `needed` bytes.
     #[error("out of memory: {} MiB are needed for {purpose}", needed.div_ceil(MIB))]
     #[non_exhaustive]
-    OutOfHostMemory { needed: u64, purpose: &'static str },
+    OutOfHostMemory {
+        /// The size that was asked for.
+        needed: u64,
+        /// What it was for.
+        purpose: &'static str,
+    },
 
     /// One of the engine's kernels could not be compiled.
     #[error("cannot compile a kernel: {0}")]
@@ -69,6 +114,18 @@ pub enum Error {
 const MIB: u64 = 1 << 20;
 
 impl Error {
+    /// A backend's error once more, for another of the requests that it ends.
+    pub(crate) fn again(&self) -> Error {
+        match *self {
+            Error::OutOfDeviceMemory { needed, available } => Error::OutOfDeviceMemory { needed, available },
+            Error::OutOfHostMemory { needed, purpose } => Error::OutOfHostMemory { needed, purpose },
+            Error::InvalidArgument(ref cause) => Error::InvalidArgument(cause.clone()),
+            Error::Device(ref cause) => Error::Device(cause.clone()),
+            Error::Internal(ref cause) => Error::Internal(cause.clone()),
+            _ => Error::Device(self.to_string()),
+        }
+    }
+
     pub(crate) fn from_panic(payload: Box<dyn Any + Send>) -> Error {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         Error::Internal(text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("a panic").into())

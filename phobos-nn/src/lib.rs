@@ -15,22 +15,30 @@
 //!
 //! Every failure is an [`Error`]. The library never prints or exits, and needs no async runtime.
 
-// From the top down: session and reply -> engine and pages -> backend (cpu, gpu) <- graph <- models.
+#![warn(missing_docs)]
+
+// From the top down: session and reply -> engine -> backend (cpu, gpu) <- graph <- models.
 mod backend;
+mod budget;
 mod chat;
+mod constraint;
 mod cpu;
 mod device;
 mod engine;
 mod error;
+mod events;
 mod gpu;
 mod graph;
+mod guest;
+mod infill;
 mod model;
 mod models;
 mod options;
-mod pages;
 mod reply;
 mod sampling;
+mod saves;
 mod session;
+mod split;
 mod text;
 
 #[cfg(test)]
@@ -41,14 +49,21 @@ mod tiny;
 
 pub use phobos_gguf::Format;
 
-pub use self::chat::{Message, Role};
+pub use self::budget::ExpertCache;
+#[cfg(fuzzing)]
+pub use self::chat::fuzzing;
+pub use self::chat::{Message, Role, Tool, ToolCall, ToolChoice};
+pub use self::constraint::Constraint;
 pub use self::device::{Device, DeviceInfo, Memory};
+pub use self::engine::{CacheUse, Canceller};
 pub use self::error::{Error, Result};
-pub use self::gpu::kernel_requests;
+pub use self::events::Event;
+pub use self::gpu::{Trial, Tuning, kernel_requests, tune};
+pub use self::guest::Slices;
 pub use self::model::{Model, ModelInfo};
-pub use self::options::{LoadOptions, Progress, Stage};
+pub use self::options::{LoadCanceller, LoadOptions, Progress, Stage};
 pub use self::reply::{FinishReason, Reply, Usage};
-pub use self::sampling::GenerateOptions;
+pub use self::sampling::{GenerateOptions, Logprobs};
 pub use self::session::Session;
 
 // Callers rely on these, and a new field could take one away unnoticed.
@@ -56,5 +71,5 @@ const _: () = {
     const fn can_move<T: Send + 'static>() {}
     const fn can_share<T: Send + Sync + 'static>() {}
     can_move::<Session>();
-    can_share::<(Model, Error, LoadOptions, GenerateOptions)>();
+    can_share::<(Model, Canceller, Error, LoadOptions, GenerateOptions)>();
 };

@@ -2,16 +2,22 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use phobos_gguf::{ModelFile, Tensor, Tokenizer};
 
 use crate::backend::{Backend, PAGE};
-use crate::chat::{Chat, TEMPLATE_KEY};
-use crate::engine::{Engine, Sequence};
+use crate::chat::{self, Chat, Parser, Prompt, TEMPLATE_KEY};
+use crate::constraint::{Guide, Guides};
+use crate::engine::{Cache, Engine, Reopen};
 use crate::error::{contain, require};
-use crate::graph::{Graph, SegmentKind};
-use crate::{DeviceInfo, Error, LoadOptions, Memory, Message, Result, Session, device, models};
+use crate::graph::{Graph, Matrix};
+use crate::infill::Infill;
+use crate::saves::Identity;
+use crate::{
+    CacheUse, Device, DeviceInfo, Error, GenerateOptions, LoadOptions, Memory, Message, Result, Session,
+    device, gpu, models,
+};
 
 /// What a model is, and what it needs under the options that it was read with.
 #[derive(Clone, Debug)]
@@ -21,7 +27,9 @@ pub struct ModelInfo {
     pub name: String,
     /// GGUF's name for it, such as `llama`.
     pub architecture: String,
+    /// The number of weights.
     pub parameters: u64,
+    /// The number of layers that run.
     pub layers: usize,
     /// The number of logits after each token.
     pub vocab_size: usize,
@@ -31,8 +39,13 @@ pub struct ModelInfo {
     pub context: usize,
     /// The size of its matrices, after any quantising.
     pub weight_bytes: u64,
+    /// The part of them that one token reads, which bounds the rate of decoding. It leaves out the embedding
+    /// and the experts that the token does not use.
+    pub weight_bytes_per_token: u64,
     /// The size of the KV cache that its sessions share.
     pub kv_cache_bytes: u64,
+    /// The size of the recurrent state that each session holds besides, or 0 if the model has none.
+    pub state_bytes: u64,
     /// Without one, it can only continue raw prompts.
     pub has_chat_template: bool,
 }
@@ -43,29 +56,31 @@ impl ModelInfo {
         contain(|| {
             options.check()?;
             let file = ModelFile::open(path)?;
-            ModelInfo::new(&file, &models::build(&file)?, options)
+            ModelInfo::new(&file, &models::build(&file, options)?, options)
         })
     }
 
     fn new(file: &ModelFile, graph: &Graph, options: &LoadOptions) -> Result<ModelInfo> {
         let file_name = || file.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
         let count = |tensor: &Tensor| tensor.rows() * tensor.cols();
-        let bytes =
-            |weight: &Tensor| options.new_format(weight).unwrap_or(weight.format()).byte_len(count(weight));
+        let bytes = |weight: &Matrix| {
+            options
+                .new_format(&weight.tensor)
+                .unwrap_or(weight.format())
+                .byte_len(weight.rows() * weight.cols())
+        };
         Ok(ModelInfo {
             name: file.optional::<&str>("general.name")?.map_or_else(file_name, String::from),
             architecture: file.architecture()?.into(),
             parameters: file.tensors().iter().map(count).sum::<usize>() as u64,
-            layers: graph
-                .segments
-                .iter()
-                .filter(|segment| matches!(segment.kind, SegmentKind::Layer(_)))
-                .count(),
+            layers: graph.layers(),
             vocab_size: graph.vocab_size(),
             trained_context: graph.trained_context,
             context: options.context_for(graph),
             weight_bytes: graph.weights.iter().filter_map(bytes).sum::<usize>() as u64,
+            weight_bytes_per_token: graph.weights_per_token(|weight| bytes(weight).unwrap_or(0)) as u64,
             kv_cache_bytes: graph.kv_bytes(options.pages_for(graph) * PAGE),
+            state_bytes: graph.state_bytes(),
             has_chat_template: file.optional::<&str>(TEMPLATE_KEY)?.is_some(),
         })
     }
@@ -80,8 +95,12 @@ struct Shared {
     device: DeviceInfo,
     tokenizer: Tokenizer,
     chat: Chat,
-    max_rows: usize,
-    engine: Mutex<Engine>,
+    infill: Infill,
+    guides: Guides,
+    identity: Identity,
+    engine: Engine,
+    /// Unless the model is on the CPU, which has nothing to give back.
+    reopen: Option<Box<Reopen>>,
 }
 
 impl Model {
@@ -94,18 +113,45 @@ impl Model {
 
     /// [`Model::load`] with options.
     pub fn load_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
-        Model::load_on(path.as_ref(), options, |graph, pages| device::open(graph, options, pages))
+        Model::load_file(|| ModelFile::open(path), options)
+    }
+
+    /// Loads the GGUF that lies `offset` bytes into a larger file, such as a game's pack, and is at most `length`
+    /// bytes long. It is mapped, and unless `offset` is a multiple of 4 its weights are also copied.
+    pub fn load_part(
+        path: impl AsRef<Path>,
+        offset: u64,
+        length: u64,
+        options: &LoadOptions,
+    ) -> Result<Model> {
+        Model::load_file(|| ModelFile::open_part(path, offset, length), options)
+    }
+
+    /// Loads the GGUF in `buffer`, which the model keeps. Unless the buffer starts at a multiple of 4, its
+    /// weights are copied.
+    pub fn load_bytes(
+        buffer: impl AsRef<[u8]> + Send + Sync + 'static,
+        options: &LoadOptions,
+    ) -> Result<Model> {
+        Model::load_file(|| ModelFile::from_bytes(buffer), options)
+    }
+
+    fn load_file(
+        open: impl FnOnce() -> phobos_gguf::Result<ModelFile>,
+        options: &LoadOptions,
+    ) -> Result<Model> {
+        Model::load_on(open, options, |graph, pages| device::open(graph, options, pages))
     }
 
     pub(crate) fn load_on(
-        path: &Path,
+        open_file: impl FnOnce() -> phobos_gguf::Result<ModelFile>,
         options: &LoadOptions,
         open_backend: impl FnOnce(&Graph, usize) -> Result<(Box<dyn Backend>, DeviceInfo)>,
     ) -> Result<Model> {
         contain(|| {
             options.check()?;
-            let file = ModelFile::open(path)?;
-            let mut graph = models::build(&file)?;
+            let file = open_file()?;
+            let mut graph = models::build(&file, options)?;
             let info = ModelInfo::new(&file, &graph, options)?;
             if info.context > info.trained_context {
                 log::warn!(
@@ -115,18 +161,51 @@ impl Model {
                 );
             }
             let tokenizer = Tokenizer::new(&file)?;
+            if tokenizer.vocab_size() > info.vocab_size {
+                let (tokens, rows) = (tokenizer.vocab_size(), info.vocab_size);
+                let cause = format!("the vocabulary has {tokens} tokens, but the embedding has {rows} rows");
+                return Err(file.invalid(cause).into());
+            }
             let chat = Chat::new(&file, &tokenizer)?;
+            let (infill, guides) = (Infill::new(&file, &tokenizer), Guides::new(info.vocab_size));
             models::quantize(&mut graph, options)?;
             let pages = options.pages_for(&graph);
+            options.go_on()?;
             let (backend, device) = open_backend(&graph, pages)?;
-            let (max_rows, engine) = (backend.max_rows(), Mutex::new(Engine::new(backend, pages)));
-            Ok(Model(Arc::new(Shared { info, device, tokenizer, chat, max_rows, engine })))
+            options.go_on()?;
+            let cache = Cache::new(
+                pages,
+                !graph.state_layers.is_empty(),
+                options.snapshots_for(&graph),
+                options.shares_prefixes,
+            );
+            let ends = (0..info.vocab_size as u32).filter(|&token| tokenizer.is_end(token)).collect();
+            let layout = format!("{} {} {}", backend.layout(), info.weight_bytes, graph.kv_bytes(PAGE));
+            let identity = Identity::new(&file, &layout)?;
+            let engine = Engine::new(backend, cache, ends);
+            // What the sessions hold is laid out by where the layers are.
+            let options = options.lasting().device(device.device.clone()).cpu_layers(device.cpu_layers);
+            let reopen = move |budget: Option<u64>| {
+                gpu::open(&graph, &budget.into_iter().fold(options.clone(), LoadOptions::vram_limit), pages)
+            };
+            let reopen = (device.device != Device::Cpu).then(|| Box::new(reopen) as Box<Reopen>);
+            Ok(Model(Arc::new(Shared {
+                info,
+                device,
+                tokenizer,
+                chat,
+                infill,
+                guides,
+                identity,
+                engine,
+                reopen,
+            })))
         })
     }
 
     /// A new, empty session.
     pub fn session(&self) -> Session {
-        Session::new(self.clone(), Sequence::default())
+        Session::new(self.clone())
     }
 
     /// What the model is.
@@ -144,21 +223,62 @@ impl Model {
         self.engine().memory()
     }
 
+    /// How full its KV cache is now.
+    pub fn cache_use(&self) -> CacheUse {
+        self.engine().cache_use()
+    }
+
     /// The tokens of plain text: no BOS is added, and no marker becomes a control token.
     pub fn tokenize(&self, text: &str) -> Vec<u32> {
         self.0.tokenizer.encode(text)
     }
 
     /// The text of `tokens`, with control tokens spelled out, and U+FFFD for a broken character.
+    ///
+    /// They are read as the start of a text, where SentencePiece drops a space. A [`Reply`](crate::Reply) keeps it.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String> {
         self.check_tokens(tokens)?;
         Ok(String::from_utf8_lossy(&self.0.tokenizer.decode(tokens)).into_owned())
     }
 
+    /// The bytes of one token, which may be part of a character, as for showing [`Logprobs`](crate::Logprobs).
+    /// A control token gives its marker, and one outside the vocabulary gives nothing.
+    pub fn token_bytes(&self, token: u32) -> &[u8] {
+        self.0.tokenizer.token_bytes(token)
+    }
+
     /// The prompt that [`Session::chat`] would give the model for `messages`.
     pub fn chat_tokens(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.chat_tokens_with(messages, &GenerateOptions::new())
+    }
+
+    /// [`Model::chat_tokens`] under the tools, the thinking switch and the dropping of turns in `options`.
+    pub fn chat_tokens_with(&self, messages: &[Message], options: &GenerateOptions) -> Result<Vec<u32>> {
+        Ok(self.chat_prompt(messages, options)?.tokens)
+    }
+
+    pub(crate) fn chat_prompt(&self, messages: &[Message], options: &GenerateOptions) -> Result<Prompt> {
         require(!messages.is_empty(), || "a chat needs at least one message".into())?;
-        contain(|| Ok(self.with_bos(self.0.chat.tokens(&self.0.tokenizer, messages)?)))
+        let render = |messages: &[Message]| {
+            let prompt = self.0.chat.prompt(&self.0.tokenizer, messages, options)?;
+            Ok(Prompt { tokens: self.with_bos(prompt.tokens), ..prompt })
+        };
+        contain(|| match options.room_for_reply {
+            Some(room) => {
+                chat::fit(&self.0.tokenizer, messages, self.info().context.saturating_sub(room), render)
+            }
+            None => render(messages),
+        })
+    }
+
+    pub(crate) fn infill_tokens(&self, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
+        contain(|| Ok(self.with_bos(self.0.infill.prompt(&self.0.tokenizer, prefix, suffix)?)))
+    }
+
+    /// What holds a reply to its grammar, if it has one.
+    pub(crate) fn guide(&self, parser: Option<&Parser>, options: &GenerateOptions) -> Result<Option<Guide>> {
+        let start = |grammar| self.0.guides.start(&self.0.tokenizer, &grammar, parser);
+        contain(|| chat::grammar_of_reply(parser, options)?.map(start).transpose())
     }
 
     pub(crate) fn raw_tokens(&self, text: &str) -> Result<Vec<u32>> {
@@ -185,21 +305,24 @@ impl Model {
         self.0.tokenizer.is_end(token)
     }
 
-    /// What a reply shows for `token`.
-    pub(crate) fn visible_bytes(&self, token: u32) -> &[u8] {
-        if self.0.tokenizer.is_control(token) { &[] } else { self.0.tokenizer.token_bytes(token) }
+    pub(crate) fn tokenizer(&self) -> &Tokenizer {
+        &self.0.tokenizer
     }
 
     pub(crate) fn is(&self, other: &Model) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(crate) fn max_rows(&self) -> usize {
-        self.0.max_rows
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.0.identity
     }
 
-    pub(crate) fn engine(&self) -> MutexGuard<'_, Engine> {
-        self.0.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(crate) fn reopen(&self) -> Option<&Reopen> {
+        self.0.reopen.as_deref()
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.0.engine
     }
 }
 

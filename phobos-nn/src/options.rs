@@ -2,21 +2,30 @@
 
 use std::fmt;
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use phobos_codegen::Compiler;
 use phobos_gguf::Tensor;
 use phobos_ir::env;
+use phobos_ir::sim::Simulator;
 
 use crate::backend::PAGE;
 use crate::error::require;
-use crate::graph::Graph;
-use crate::{Device, Format, Result};
+use crate::gpu::Form;
+use crate::graph::{Graph, KvType};
+use crate::guest::Manners;
+use crate::{Device, Error, Format, Result};
 
 /// Many models are trained on a context whose KV cache would not fit the card.
 const DEFAULT_CONTEXT: usize = 8192;
+const DEFAULT_SNAPSHOT_BYTES: u64 = 512 << 20;
 const MAX_CONTEXT: usize = 1 << 24;
 const MAX_SEQUENCES: usize = 4096;
 const MAX_THREADS: usize = 1024;
+
+pub(crate) type RouterWatch = Arc<dyn Fn(usize, f32) + Send + Sync>;
 
 /// A part of loading that takes time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +37,8 @@ pub enum Stage {
     LoadingWeights,
     /// Counted in kernels.
     CompilingKernels,
+    /// Counted in bytes of the experts that stay in the host's memory.
+    PinningExperts,
 }
 
 impl fmt::Display for Stage {
@@ -36,6 +47,7 @@ impl fmt::Display for Stage {
             Stage::Quantizing => "quantising",
             Stage::LoadingWeights => "loading weights",
             Stage::CompilingKernels => "compiling kernels",
+            Stage::PinningExperts => "pinning experts",
         })
     }
 }
@@ -44,9 +56,29 @@ impl fmt::Display for Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
+    /// What is being done.
     pub stage: Stage,
+    /// How much of it is done, in the stage's unit.
     pub done: u64,
+    /// How much there is.
     pub total: u64,
+}
+
+/// Stops a load from another thread, or from its progress callback. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub struct LoadCanceller(Arc<AtomicBool>);
+
+impl LoadCanceller {
+    /// One that has not cancelled, for [`LoadOptions::cancelled_by`].
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Ends every load that has this canceller, now or later, with [`Error::Cancelled`]. This returns at once. A
+    /// load returns when it has finished its present kernels or weights, and has freed all that it took.
+    pub fn cancel(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
 }
 
 /// Settings for [`Model::load_with`](crate::Model::load_with), which checks them.
@@ -55,12 +87,27 @@ pub struct Progress {
 pub struct LoadOptions {
     pub(crate) device: Device,
     pub(crate) vram_limit: Option<u64>,
+    pub(crate) forbids_offload: bool,
+    pub(crate) cpu_layers: Option<usize>,
+    pub(crate) expert_cache: Option<u64>,
+    pub(crate) fixed_placement: bool,
+    pub(crate) lookahead: bool,
     quantize: Option<Format>,
+    kv_type: Option<Format>,
     pub(crate) cpu_oracle: bool,
+    pub(crate) router_watch: Option<RouterWatch>,
+    pub(crate) simulator: Option<Simulator>,
+    pub(crate) form: Form,
     threads: Option<usize>,
     context: Option<usize>,
     sequences: Option<usize>,
+    snapshot_limit: Option<u64>,
+    pub(crate) shares_prefixes: bool,
     progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
+    canceller: LoadCanceller,
+    kernel_cache: Option<PathBuf>,
+    keeps_cache_unchanged: bool,
+    pub(crate) manners: Manners,
 }
 
 impl LoadOptions {
@@ -75,7 +122,7 @@ impl LoadOptions {
         self
     }
 
-    /// The threads of the CPU backend, up to 1,024. The default is one per physical core.
+    /// The threads of the CPU, for all of a model or for what is offloaded, up to 1,024. The default is one per physical core.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
         self
@@ -100,10 +147,32 @@ impl LoadOptions {
         self
     }
 
+    /// The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session
+    /// goes on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB.
+    pub fn snapshot_limit(mut self, bytes: u64) -> Self {
+        self.snapshot_limit = Some(bytes);
+        self
+    }
+
+    /// Has each new prompt start from the longest prefix that any of the model's sessions has read, and keeps
+    /// what a dropped session has read until the room is needed. Off by default, since
+    /// [`Usage::cached_tokens`](crate::Usage::cached_tokens) then tells one user how another's prompt began.
+    pub fn share_prefixes(mut self, enabled: bool) -> Self {
+        self.shares_prefixes = enabled;
+        self
+    }
+
     /// Quantises the model's F32, F16 and BF16 matrices while loading. [`Format::Q8_0`] is supported.
     /// A matrix whose rows do not divide into blocks is left as it is.
     pub fn quantize(mut self, format: Format) -> Self {
         self.quantize = Some(format);
+        self
+    }
+
+    /// How keys and values are cached: the default, [`Format::F16`], or [`Format::Q8_0`], which takes 53% of
+    /// the memory and needs heads that are a multiple of 32. The CPU also has [`Format::F32`].
+    pub fn kv_type(mut self, format: Format) -> Self {
+        self.kv_type = Some(format);
         self
     }
 
@@ -114,10 +183,62 @@ impl LoadOptions {
         self
     }
 
+    /// For each token that the CPU routes, in each layer, calls `callback` with its position and with how far
+    /// the last chosen expert's score is above the next. Near a tie, two right answers can differ.
+    #[doc(hidden)]
+    pub fn watch_routers(mut self, callback: impl Fn(usize, f32) + Send + Sync + 'static) -> Self {
+        self.router_watch = Some(Arc::new(callback));
+        self
+    }
+
+    /// Runs on this simulator, which a test has set up or wants to watch.
+    #[doc(hidden)]
+    pub fn simulator(mut self, simulator: Simulator) -> Self {
+        self.device =
+            Device::Simulator { chip: phobos_ir::device::Device::info(&simulator).chip.to_string() };
+        self.simulator = Some(simulator);
+        self
+    }
+
     /// Calls `callback` as loading advances, on the thread that loads.
     pub fn progress(mut self, callback: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.progress = Some(Arc::new(callback));
         self
+    }
+
+    /// Lets `canceller` stop the load.
+    pub fn cancelled_by(mut self, canceller: &LoadCanceller) -> Self {
+        self.canceller = canceller.clone();
+        self
+    }
+
+    /// The one folder in which compiled kernels are looked for and kept. An empty path means none. By default
+    /// they are looked for in the packs beside the program and the library, and kept in `~/.phobos/kernel-cache`.
+    pub fn kernel_cache(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.kernel_cache = Some(folder.into());
+        self
+    }
+
+    /// Whether kernels that had to be compiled are kept, as they are by default. If not, loading writes no file.
+    /// NVIDIA's driver has a cache of its own, which the variable `CUDA_CACHE_DISABLE` turns off.
+    pub fn kernel_cache_writes(mut self, enabled: bool) -> Self {
+        self.keeps_cache_unchanged = !enabled;
+        self
+    }
+
+    pub(crate) fn compiler(&self) -> Compiler {
+        let compiler = Compiler::new().cancelled_by(self.canceller.0.clone());
+        let compiler = self.kernel_cache.iter().fold(compiler, Compiler::cache_dir);
+        if self.keeps_cache_unchanged { compiler.read_only() } else { compiler }
+    }
+
+    /// Without what was lent for the length of one load.
+    pub(crate) fn lasting(&self) -> Self {
+        Self { progress: None, canceller: LoadCanceller::new(), ..self.clone() }
+    }
+
+    pub(crate) fn form(self, form: Form) -> Self {
+        Self { form, ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -133,18 +254,33 @@ impl LoadOptions {
         require(format == Format::Q8_0, || format!("cannot quantise to {format} while loading, only to Q8_0"))
     }
 
-    pub(crate) fn report(&self, progress: Progress) {
+    /// Fails if the load is cancelled.
+    pub(crate) fn report(&self, progress: Progress) -> Result<()> {
         if let Some(callback) = &self.progress {
             callback(progress);
         }
+        self.go_on()
+    }
+
+    pub(crate) fn go_on(&self) -> Result<()> {
+        if self.canceller.0.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 
     pub(crate) fn context_for(&self, graph: &Graph) -> usize {
         self.context.unwrap_or(graph.trained_context.min(DEFAULT_CONTEXT))
     }
 
+    pub(crate) fn kv_type_for(&self, graph: &Graph) -> Result<KvType> {
+        KvType::new(self.kv_type.unwrap_or(Format::F16), &graph.kv_layers)
+    }
+
     pub(crate) fn pages_for(&self, graph: &Graph) -> usize {
         self.context_for(graph).div_ceil(PAGE) * self.sequences.unwrap_or(1)
+    }
+
+    pub(crate) fn snapshots_for(&self, graph: &Graph) -> usize {
+        let limit = self.snapshot_limit.unwrap_or(DEFAULT_SNAPSHOT_BYTES);
+        limit.checked_div(graph.state_bytes()).unwrap_or(0) as usize
     }
 
     /// The format to quantise `weight` to, if it holds floats and its rows divide into blocks.
@@ -170,9 +306,32 @@ impl fmt::Debug for LoadOptions {
             .field("threads", &self.threads)
             .field("context", &self.context)
             .field("sequences", &self.sequences)
+            .field("snapshot_limit", &self.snapshot_limit)
+            .field("shares_prefixes", &self.shares_prefixes)
             .field("vram_limit", &self.vram_limit)
+            .field("offload", &!self.forbids_offload)
+            .field("cpu_layers", &self.cpu_layers)
+            .field("expert_cache", &self.expert_cache)
+            .field("fixed_placement", &self.fixed_placement)
             .field("quantize", &self.quantize)
+            .field("kv_type", &self.kv_type)
             .field("cpu_oracle", &self.cpu_oracle)
+            .field("kernel_cache", &self.kernel_cache)
+            .field("manners", &self.manners)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_are_kept_in_the_chosen_folder_or_nowhere() {
+        let folder = |options: LoadOptions| options.compiler().cache_folder().map(PathBuf::from);
+        let chosen = || LoadOptions::new().kernel_cache("kernels");
+        assert_eq!(folder(chosen()), Some("kernels".into()));
+        assert_eq!(folder(chosen().kernel_cache_writes(false)), None);
+        assert_eq!(folder(LoadOptions::new().kernel_cache_writes(false)), None);
     }
 }

@@ -1,17 +1,21 @@
 //! Choosing the next token from its logits.
 
+use std::cmp::Ordering;
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 
-use crate::Result;
-use crate::backend::greedy;
+use crate::backend::{NO_TOKEN, greedy};
+use crate::constraint::Guide;
 use crate::error::require;
+use crate::{Constraint, Error, Result, Tool, ToolChoice};
 
+const MAX_LOGPROBS: usize = 256;
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 
 /// How a reply is sampled and when it ends. The call that starts the reply checks the values.
 ///
-/// The steps apply in this order: penalties, top-k, top-p, min-p, temperature.
+/// The steps apply in this order: penalties, the constraint, top-k, top-p, min-p, temperature.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GenerateOptions {
@@ -24,8 +28,16 @@ pub struct GenerateOptions {
     presence_penalty: f32,
     penalty_window: usize,
     seed: Option<u64>,
+    logprobs: Option<usize>,
+    pub(crate) speculate: bool,
     pub(crate) max_tokens: usize,
     pub(crate) stops: Vec<String>,
+    pub(crate) tools: Vec<Tool>,
+    pub(crate) tool_choice: ToolChoice,
+    pub(crate) parallel_calls: bool,
+    pub(crate) thinking: Option<bool>,
+    pub(crate) constraint: Option<Constraint>,
+    pub(crate) room_for_reply: Option<usize>,
 }
 
 impl Default for GenerateOptions {
@@ -40,8 +52,16 @@ impl Default for GenerateOptions {
             presence_penalty: 0.0,
             penalty_window: 64,
             seed: None,
+            logprobs: None,
+            speculate: false,
             max_tokens: usize::MAX,
             stops: Vec::new(),
+            tools: Vec::new(),
+            tool_choice: ToolChoice::Auto,
+            parallel_calls: true,
+            thinking: None,
+            constraint: None,
+            room_for_reply: None,
         }
     }
 }
@@ -106,6 +126,20 @@ impl GenerateOptions {
         self
     }
 
+    /// Notes each token's log-probability, and those of the `alternatives` likeliest tokens in its place, up
+    /// to 256, for [`Reply::logprobs`](crate::Reply::logprobs). Off by default.
+    pub fn logprobs(mut self, alternatives: usize) -> Self {
+        self.logprobs = Some(alternatives);
+        self
+    }
+
+    /// Where the reply repeats earlier text, checks up to seven guessed tokens in each pass. The reply is
+    /// the same, and comes sooner if it quotes or edits its prompt. Off by default.
+    pub fn speculate(mut self, enabled: bool) -> Self {
+        self.speculate = enabled;
+        self
+    }
+
     /// Ends the reply after this many tokens; with 0 the model only reads the prompt. By default the
     /// context is the limit.
     pub fn max_tokens(mut self, tokens: usize) -> Self {
@@ -116,6 +150,45 @@ impl GenerateOptions {
     /// Adds a string that ends the reply and is left out of it. There may be 256, of 1 to 1,024 bytes.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.stops.push(text.into());
+        self
+    }
+
+    /// Offers the model a tool in [`Session::chat`](crate::Session::chat). Call it once for each.
+    pub fn tool(mut self, tool: Tool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Whether the model may, must or must not call a tool. The default is [`ToolChoice::Auto`].
+    pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
+        self.tool_choice = choice;
+        self
+    }
+
+    /// Whether a reply may go on after its first call to a tool, as it may by default.
+    pub fn parallel_calls(mut self, enabled: bool) -> Self {
+        self.parallel_calls = enabled;
+        self
+    }
+
+    /// Holds the answer to a form, which it has in full if the model itself ends the reply. Thinking stays
+    /// free, and the model may call a tool instead. It needs the `constraints` feature.
+    pub fn constraint(mut self, constraint: Constraint) -> Self {
+        self.constraint = Some(constraint);
+        self
+    }
+
+    /// In a chat, leaves out the oldest turns until the context has `room` for so many tokens of reply. System
+    /// messages and the last turn stay. By default, a conversation that does not fit is an error.
+    pub fn drop_oldest_turns(mut self, room: usize) -> Self {
+        self.room_for_reply = Some(room);
+        self
+    }
+
+    /// Asks the model to think before it answers in a chat, or not to. By default its template decides, and
+    /// a template with no such switch ignores this.
+    pub fn thinking(mut self, enabled: bool) -> Self {
+        self.thinking = Some(enabled);
         self
     }
 
@@ -130,6 +203,9 @@ impl GenerateOptions {
         ] {
             require(range.contains(&value), || format!("{name} must be {wording}, not {value}"))?;
         }
+        require(self.logprobs.unwrap_or(0) <= MAX_LOGPROBS, || {
+            format!("log-probabilities may list at most {MAX_LOGPROBS} alternatives")
+        })?;
         require(self.stops.len() <= MAX_STOPS, || format!("there may be at most {MAX_STOPS} stop strings"))?;
         require(self.stops.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())), || {
             format!("a stop string must be from 1 to {MAX_STOP_BYTES} bytes long")
@@ -142,66 +218,130 @@ impl GenerateOptions {
     }
 }
 
+/// How likely the model found a token of its reply, before penalties, filters and temperature.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Logprobs {
+    /// The token that was chosen.
+    pub token: u32,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// The likeliest tokens in its place with theirs, the likeliest first.
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+/// All that picks one token from a row of logits, on the host or in `kernels/sample.ph`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Draw {
+    /// 0 takes the likeliest token, whatever the rest says.
+    pub temperature: f32,
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// In `[0, 1)`: how far through the kept tokens' probability, from the likeliest down, the pick lies.
+    pub point: f32,
+}
+
+impl Draw {
+    pub const GREEDY: Draw = Draw { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, point: 0.0 };
+
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+}
+
+/// A reply's draws. Each depends on the seed and its position alone, so that neither batching nor guessing
+/// ahead changes the text.
 #[derive(Clone, Copy)]
+pub(crate) struct Dice {
+    draw: Draw,
+    seed: u64,
+}
+
+impl Dice {
+    pub const GREEDY: Dice = Dice { draw: Draw::GREEDY, seed: 0 };
+
+    pub fn new(options: &GenerateOptions) -> Dice {
+        let &GenerateOptions { temperature, top_k, top_p, min_p, seed, .. } = options;
+        if temperature == 0.0 || top_k == 1 {
+            return Dice::GREEDY;
+        }
+        let draw = Draw { temperature, top_k: top_k.try_into().unwrap_or(0), top_p, min_p, point: 0.0 };
+        Dice { draw, seed: seed.unwrap_or_else(|| RandomState::new().hash_one(0)) }
+    }
+
+    /// SplitMix64, spelled out here so that a seed gives the same draws in every release.
+    pub fn at(&self, position: usize) -> Draw {
+        let mut bits = self.seed.wrapping_add((position as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+        bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+        Draw { point: ((bits ^ (bits >> 31)) >> 40) as f32 / (1 << 24) as f32, ..self.draw }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
 struct Candidate {
     token: u32,
     logit: f32,
 }
 
-pub(crate) struct Sampler {
-    options: GenerateOptions,
-    random: SplitMix64,
-    // Kept between tokens for their capacity.
-    recent: Vec<u32>,
+fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
+    b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
+}
+
+/// Carries out draws on the host. Kept between tokens for its capacity.
+#[derive(Debug, Default)]
+pub(crate) struct Picker {
     candidates: Vec<Candidate>,
 }
 
-impl Sampler {
-    pub fn new(options: &GenerateOptions) -> Sampler {
-        let random = SplitMix64(options.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
-        Sampler { options: options.clone(), random, recent: Vec::new(), candidates: Vec::new() }
-    }
-
-    /// Whether the choice is always the largest logit, which the device can find by itself.
-    pub fn is_plain_greedy(&self) -> bool {
-        (self.options.temperature == 0.0 || self.options.top_k == 1) && !self.options.penalizes()
-    }
-
-    pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
-        // Refuses the logits that the greedy route refuses.
-        greedy(logits)?;
-        self.candidates.clear();
-        self.candidates.extend((0..).zip(logits).map(|(token, &logit)| Candidate { token, logit }));
-        if self.options.penalizes() {
-            self.penalize(history);
+impl Picker {
+    /// Gives [`NO_TOKEN`] where [`greedy`] does.
+    pub fn pick(&mut self, logits: &[f32], draw: Draw) -> u32 {
+        let likeliest = greedy(logits);
+        if likeliest == NO_TOKEN || draw.is_greedy() {
+            return likeliest;
         }
-        self.keep_likeliest();
-        Ok(self.draw())
+        let best = logits[likeliest as usize];
+        self.keep_top(logits, draw.top_k as usize);
+        self.filter(best, draw);
+        let weight = |candidate: &Candidate| f64::from(((candidate.logit - best) / draw.temperature).exp());
+        let mut point = f64::from(draw.point) * self.candidates.iter().map(weight).sum::<f64>();
+        let chosen = self.candidates.iter().find(|candidate| {
+            point -= weight(candidate);
+            point < 0.0
+        });
+        chosen.map_or(likeliest, |chosen| chosen.token)
     }
 
-    fn penalize(&mut self, history: &[u32]) {
-        let GenerateOptions { repeat_penalty, frequency_penalty, presence_penalty, .. } = self.options;
-        self.recent.clear();
-        self.recent.extend(history.iter().rev().take(self.options.penalty_window));
-        self.recent.sort_unstable();
-        for run in self.recent.chunk_by(|a, b| a == b) {
-            let logit = &mut self.candidates[run[0] as usize].logit;
-            *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
-            *logit -= run.len() as f32 * frequency_penalty + presence_penalty;
+    /// Leaves the `count` likeliest of the possible tokens in any order, or all of them for 0.
+    fn keep_top(&mut self, logits: &[f32], count: usize) {
+        let count = if (1..logits.len()).contains(&count) { count } else { logits.len() };
+        let thin_out = |candidates: &mut Vec<Candidate>| {
+            let best_loser = candidates.select_nth_unstable_by(count, by_rank).1.logit;
+            candidates.truncate(count);
+            best_loser
+        };
+        self.candidates.clear();
+        self.candidates.reserve(logits.len().min(2 * count));
+        // The bar soon rises so far that a token costs one comparison.
+        let mut bar = f32::MIN;
+        for (token, &logit) in (0..).zip(logits) {
+            if logit >= bar {
+                self.candidates.push(Candidate { token, logit });
+                if self.candidates.len() == 2 * count {
+                    bar = thin_out(&mut self.candidates);
+                }
+            }
+        }
+        if self.candidates.len() > count {
+            thin_out(&mut self.candidates);
         }
     }
 
     /// Leaves at least one candidate, the likeliest first.
-    fn keep_likeliest(&mut self) {
-        let GenerateOptions { temperature, top_k, top_p, min_p, .. } = self.options;
+    fn filter(&mut self, best: f32, Draw { top_p, min_p, .. }: Draw) {
         let candidates = &mut self.candidates;
-        let by_rank = |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
-        let top_k = if temperature == 0.0 { 1 } else { top_k };
-        if (1..candidates.len()).contains(&top_k) {
-            candidates.select_nth_unstable_by(top_k, by_rank);
-            candidates.truncate(top_k);
-        }
-        let best = candidates.iter().map(|candidate| candidate.logit).fold(f32::NEG_INFINITY, f32::max);
         let weight = |candidate: &Candidate| f64::from((candidate.logit - best).exp());
         let mut mass_left = f64::from(top_p) * candidates.iter().map(weight).sum::<f64>();
         // Both filters keep a prefix of the ranking, so min-p can go first and leave less to sort.
@@ -214,34 +354,81 @@ impl Sampler {
         });
         candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
     }
-
-    fn draw(&mut self) -> u32 {
-        let best = self.candidates[0];
-        if self.candidates.len() == 1 {
-            return best.token;
-        }
-        let temperature = self.options.temperature;
-        let weight = |candidate: &Candidate| f64::from(((candidate.logit - best.logit) / temperature).exp());
-        let mut point = self.random.next_unit() * self.candidates.iter().map(weight).sum::<f64>();
-        let chosen = self.candidates.iter().find(|candidate| {
-            point -= weight(candidate);
-            point < 0.0
-        });
-        chosen.unwrap_or(&best).token
-    }
 }
 
-/// Spelled out here so that a seed gives the same text in every release.
-struct SplitMix64(u64);
+/// Samples a reply that needs its logits on the host: for penalties, a grammar, or to note log-probabilities.
+pub(crate) struct Sampler {
+    options: GenerateOptions,
+    recent: VecDeque<u32>,
+    guide: Option<Guide>,
+    /// Why it gave [`NO_TOKEN`], unless the logits were the cause.
+    pub failure: Option<Error>,
+    /// Of the tokens sampled since it was last emptied.
+    pub noted: Vec<Logprobs>,
+    // Kept between tokens for their capacity.
+    sorted: Vec<u32>,
+    picker: Picker,
+}
 
-impl SplitMix64 {
-    /// A uniform value in `[0, 1)`.
-    fn next_unit(&mut self) -> f64 {
-        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let mut bits = self.0;
-        bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-        ((bits ^ (bits >> 31)) >> 11) as f64 / (1u64 << 53) as f64
+impl Sampler {
+    /// `None` if the device can sample this reply by itself.
+    pub fn new(options: &GenerateOptions, prompt: &[u32], guide: Option<Guide>) -> Option<Sampler> {
+        (options.penalizes() || options.logprobs.is_some() || guide.is_some()).then(|| Sampler {
+            guide,
+            failure: None,
+            options: options.clone(),
+            recent: prompt[prompt.len().saturating_sub(options.penalty_window)..].iter().copied().collect(),
+            noted: Vec::new(),
+            sorted: Vec::new(),
+            picker: Picker::default(),
+        })
+    }
+
+    /// Chooses the reply's next token, and leaves `logits` penalised and masked.
+    pub fn sample(&mut self, logits: &mut [f32], draw: Draw) -> u32 {
+        let plain = self.options.logprobs.map(|count| (count, logits.to_vec()));
+        if self.options.penalizes() {
+            self.penalize(logits);
+        }
+        let mut pick = |logits: &[f32]| self.picker.pick(logits, draw);
+        let token = match &mut self.guide {
+            None => pick(logits),
+            Some(guide) => guide.choose(logits, pick).unwrap_or_else(|error| {
+                self.failure = Some(error);
+                NO_TOKEN
+            }),
+        };
+        if let Some((count, logits)) = plain.filter(|_| token != NO_TOKEN) {
+            self.note(&logits, token, count);
+        }
+        self.recent.push_back(token);
+        if self.recent.len() > self.options.penalty_window {
+            self.recent.pop_front();
+        }
+        token
+    }
+
+    fn penalize(&mut self, logits: &mut [f32]) {
+        let GenerateOptions { repeat_penalty, frequency_penalty, presence_penalty, .. } = self.options;
+        self.sorted.clear();
+        self.sorted.extend(&self.recent);
+        self.sorted.sort_unstable();
+        for run in self.sorted.chunk_by(|a, b| a == b) {
+            let logit = &mut logits[run[0] as usize];
+            *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
+            *logit -= run.len() as f32 * frequency_penalty + presence_penalty;
+        }
+    }
+
+    fn note(&mut self, logits: &[f32], token: u32, alternatives: usize) {
+        self.picker.keep_top(logits, alternatives.max(1));
+        let top = &mut self.picker.candidates;
+        top.sort_unstable_by(by_rank);
+        let best = top[0].logit;
+        let log_total = logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
+        let logprob = |token: u32| logits[token as usize] - best - log_total;
+        let alternatives = top.iter().take(alternatives).map(|top| (top.token, logprob(top.token))).collect();
+        self.noted.push(Logprobs { token, logprob: logprob(token), alternatives });
     }
 }
 
@@ -268,10 +455,10 @@ mod tests {
             (unfiltered().top_k(3).top_p(0.75), [0.0, 4.0, 0.0, 0.0, 3.0]),
             (unfiltered().min_p(0.6).top_p(0.5), [0.0, 4.0, 0.0, 0.0, 3.0]),
         ] {
-            let mut sampler = Sampler::new(&options);
+            let (dice, mut picker) = (Dice::new(&options), Picker::default());
             let mut counts = [0.0f64; 5];
-            for _ in 0..20_000 {
-                counts[sampler.sample(&logits, &[]).unwrap() as usize] += 1.0;
+            for position in 0..20_000 {
+                counts[picker.pick(&logits, dice.at(position)) as usize] += 1.0;
             }
             for (count, weight) in counts.iter().zip(weights) {
                 let expected = weight / weights.iter().sum::<f64>();
@@ -282,20 +469,48 @@ mod tests {
     }
 
     #[test]
+    fn the_top_tokens_are_those_of_a_full_sort_with_ties_and_masks() {
+        let logit = |token: u32| if token % 7 == 3 { f32::NEG_INFINITY } else { (token.pow(2) % 101) as f32 };
+        let logits: Vec<f32> = (0..500).map(logit).collect();
+        let mut ranked: Vec<u32> = (0..500).filter(|&token| logit(token).is_finite()).collect();
+        ranked.sort_by(|&a, &b| logit(b).total_cmp(&logit(a)));
+        for count in [1, 2, 40, 250, 499, 500, usize::MAX] {
+            let mut picker = Picker::default();
+            picker.keep_top(&logits, count);
+            picker.candidates.sort_by(by_rank);
+            assert!(
+                picker.candidates.iter().map(|each| &each.token).eq(ranked.iter().take(count)),
+                "{count}"
+            );
+        }
+    }
+
+    #[test]
     fn penalties_lower_the_tokens_in_the_window() {
         let options =
             unfiltered().repeat_penalty(2.0).frequency_penalty(0.25).presence_penalty(1.0).penalty_window(3);
-        let mut sampler = Sampler::new(&options);
-        sampler.sample(&[4.0, -4.0, 4.0, 4.0], &[2, 0, 1, 0]).unwrap();
-        let ranked: Vec<_> = sampler.candidates.iter().map(|c| (c.token, c.logit)).collect();
-        assert_eq!(ranked, [(2, 4.0), (3, 4.0), (0, 0.5), (1, -9.25)]);
+        let mut sampler = Sampler::new(&options, &[2, 0, 1, 0], None).unwrap();
+        for (token, penalized) in [(2, [0.5, -9.25, 4.0, 4.0]), (3, [0.75, -9.25, 0.75, 4.0])] {
+            let mut logits = [4.0, -4.0, 4.0, 4.0];
+            assert_eq!((sampler.sample(&mut logits, Draw::GREEDY), logits), (token, penalized));
+        }
+    }
+
+    #[test]
+    fn log_probabilities_are_those_before_any_penalty() {
+        let mut sampler = Sampler::new(&unfiltered().presence_penalty(9.0).logprobs(2), &[1], None).unwrap();
+        sampler.sample(&mut [0.1f32, 0.6, 0.3].map(|p| p.ln() + 5.0), Draw::GREEDY);
+        let Logprobs { token, logprob, ref alternatives } = sampler.noted[0];
+        let percent = |&(token, logprob): &(u32, f32)| (token, (100.0 * logprob.exp()).round());
+        assert_eq!(percent(&(token, logprob)), (2, 30.0));
+        assert_eq!(alternatives.iter().map(percent).collect::<Vec<_>>(), [(1, 60.0), (2, 30.0)]);
     }
 
     #[test]
     fn a_seed_repeats_its_draws() {
         let draws = |options: GenerateOptions| {
-            let mut sampler = Sampler::new(&options);
-            (0..32).map(|_| sampler.sample(&[0.0; 100], &[]).unwrap()).collect::<Vec<_>>()
+            let dice = Dice::new(&options);
+            (0..32).map(|position| Picker::default().pick(&[0.0; 100], dice.at(position))).collect::<Vec<_>>()
         };
         assert_eq!(draws(unfiltered()), draws(unfiltered()));
         assert_ne!(draws(unfiltered()), draws(unfiltered().seed(8)));

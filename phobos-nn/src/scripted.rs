@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use crate::backend::{Backend, Batch, Output, PageId, Want, greedy};
+use crate::backend::{Backend, Batch, Held, Output, PageId, SlotId, Want, greedy};
 use crate::tiny::{END_OF_TURN, EOS, FIRST_WORD, START_OF_TURN, Tiny};
 use crate::{Device, DeviceInfo, Error, FinishReason, GenerateOptions, LoadOptions, Memory, Model, Result};
 
@@ -33,7 +33,7 @@ struct Scripted {
 impl Backend for Scripted {
     fn run(&mut self, batch: &Batch, want: Want, output: &mut Output) -> Result<()> {
         self.script.lock().unwrap().passes.push((batch.rows.len(), want));
-        *output = Output::default();
+        let mut all = Vec::new();
         for _ in &batch.wanted {
             let step = self.script.lock().unwrap().steps.pop_front().expect("the script ran out");
             let (token, logit, others) = match step {
@@ -43,10 +43,10 @@ impl Backend for Scripted {
             };
             let mut logits = vec![others; self.vocab_size];
             logits[token as usize] = logit;
-            match want {
-                Want::Greedy => output.tokens.push(greedy(&logits)?),
-                _ => output.logits.extend(logits),
-            }
+            all.extend(logits);
+        }
+        if want != Want::Nothing {
+            output.answer(batch, want, &all);
         }
         Ok(())
     }
@@ -57,6 +57,30 @@ impl Backend for Scripted {
 
     fn copy_page(&mut self, _: PageId, _: PageId) -> Result<()> {
         Ok(())
+    }
+
+    fn add_slot(&mut self) -> Result<SlotId> {
+        Ok(0)
+    }
+
+    fn copy_slot(&mut self, _: SlotId, _: SlotId) -> Result<()> {
+        Ok(())
+    }
+
+    fn keep_drafts(&mut self, _: SlotId, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn read(&mut self, _: Held) -> Result<Vec<u8>> {
+        unreachable!("saving is tested on real backends")
+    }
+
+    fn write(&mut self, _: Held, _: &[u8]) -> Result<()> {
+        unreachable!("saving is tested on real backends")
+    }
+
+    fn layout(&self) -> String {
+        self.describe()
     }
 
     fn memory(&self) -> Memory {
@@ -77,12 +101,20 @@ impl Actor {
     fn new(words: Vec<Vec<u8>>) -> Actor {
         let file = Tiny { layers: 1, width: 8, hidden: 8, head_size: 2, words, ..Tiny::default() }.save();
         let script = Arc::<Mutex<Script>>::default();
-        let model = Model::load_on(&file, &LoadOptions::new().context(32), |graph, _| {
-            let backend = Scripted { script: script.clone(), vocab_size: graph.vocab_size() };
-            let device =
-                DeviceInfo { device: Device::Cpu, description: backend.describe(), fallback_reason: None };
-            Ok((Box::new(backend), device))
-        });
+        let model = Model::load_on(
+            || phobos_gguf::ModelFile::open(&file),
+            &LoadOptions::new().context(32),
+            |graph, _| {
+                let backend = Scripted { script: script.clone(), vocab_size: graph.vocab_size() };
+                let device = DeviceInfo {
+                    cpu_layers: 0,
+                    device: Device::Cpu,
+                    description: backend.describe(),
+                    fallback_reason: None,
+                };
+                Ok((Box::new(backend), device))
+            },
+        );
         Actor { model: model.unwrap(), script }
     }
 
@@ -180,13 +212,14 @@ fn a_full_context_ends_the_reply() {
 }
 
 #[test]
-fn logits_are_read_back_only_for_the_last_chunk_and_only_to_sample() {
+fn logits_are_read_back_only_for_the_last_chunk_and_only_for_the_host_to_sample() {
     let actor = Actor::new(vec![]);
     let greedy = GenerateOptions::new().temperature(0.0);
     for (options, want) in [
         (greedy.clone(), Want::Greedy),
         (greedy.repeat_penalty(1.1), Want::Logits),
-        (GenerateOptions::new(), Want::Logits),
+        (GenerateOptions::new(), Want::Sampled),
+        (GenerateOptions::new().logprobs(0), Want::Logits),
     ] {
         actor.say(&[0, EOS], &options);
         assert_eq!(actor.script.lock().unwrap().passes, [(MAX_ROWS, Want::Nothing), (2, want), (1, want)]);
@@ -221,5 +254,5 @@ fn a_failed_pass_fails_its_reply_and_the_next_works() {
 
 #[test]
 fn the_lowest_id_wins_a_tie() {
-    assert_eq!(greedy(&[f32::NEG_INFINITY, 2.0, 1.0, 2.0]).unwrap(), 1);
+    assert_eq!(greedy(&[f32::NEG_INFINITY, 2.0, 1.0, 2.0]), 1);
 }

@@ -2,21 +2,25 @@
 
 use std::fmt;
 
-use crate::backend::{Output, Want};
-use crate::engine::{Extension, Sequence};
+use crate::chat::Prompt;
+use crate::engine::{Job, SequenceId};
 use crate::error::require;
 use crate::reply::Generation;
-use crate::{Error, GenerateOptions, Message, Model, Reply, Result};
+use crate::{Canceller, Error, GenerateOptions, Message, Model, Reply, Result};
+
+/// A snapshot this close to a prompt's end makes another there not worth its memory.
+const NEAR_THE_END: usize = 64;
 
 /// A conversation's place in the model's KV cache: the tokens that the model has read so far.
 ///
 /// A session keeps its model alive, and gives its part of the cache back when dropped. Sessions of one
-/// model may be used from different threads, and take turns pass by pass. After an error a session is
-/// still usable, and [`Session::tokens`] says how far it got.
+/// model may be used from different threads, and share their passes. After an error a session is still
+/// usable, and [`Session::tokens`] says how far it got.
 pub struct Session {
     pub(crate) model: Model,
-    sequence: Sequence,
-    pub(crate) output: Output,
+    /// Starts with `tokens`. A reply that ran ahead leaves more there, which a later call may reuse.
+    pub(crate) sequence: SequenceId,
+    pub(crate) tokens: Vec<u32>,
     pub(crate) generation: Option<Generation>,
 }
 
@@ -26,8 +30,7 @@ impl Session {
     ///
     /// The model reads only what follows the part that the session already holds.
     pub fn chat(&mut self, messages: &[Message], options: &GenerateOptions) -> Result<Reply<'_>> {
-        let prompt = self.model.chat_tokens(messages)?;
-        self.generate(&prompt, options)
+        self.start_reply(self.model.chat_prompt(messages, options)?, options)
     }
 
     /// Starts to continue `text`, with no chat template.
@@ -35,19 +38,31 @@ impl Session {
     /// Control markers in it, such as `<|im_end|>`, become control tokens, so it is no place for text
     /// from an untrusted source. The BOS token is added if the model expects one.
     pub fn complete(&mut self, text: &str, options: &GenerateOptions) -> Result<Reply<'_>> {
-        let prompt = self.model.raw_tokens(text)?;
-        self.generate(&prompt, options)
+        self.generate(&self.model.raw_tokens(text)?, options)
+    }
+
+    /// Starts to write what belongs between `prefix` and `suffix`, as an editor's completion does. Both stay plain
+    /// text. A model with no tokens for this gives [`Error::Unsupported`].
+    pub fn infill(&mut self, prefix: &str, suffix: &str, options: &GenerateOptions) -> Result<Reply<'_>> {
+        self.generate(&self.model.infill_tokens(prefix, suffix)?, options)
     }
 
     /// Starts to continue exactly these tokens, reusing the part that the session already holds.
     pub fn generate(&mut self, prompt: &[u32], options: &GenerateOptions) -> Result<Reply<'_>> {
-        self.check(0, prompt)?;
-        // The last token is always read again, since its logits are not kept.
-        let reusable = &prompt[..prompt.len() - 1];
-        let cached = reusable.iter().zip(self.tokens()).take_while(|(new, old)| new == old).count();
-        let generation = Generation::new(prompt, cached, options)?;
-        self.truncate(cached);
-        self.generation = Some(generation);
+        self.start_reply(Prompt { tokens: prompt.to_vec(), parser: None, dropped: 0 }, options)
+    }
+
+    fn start_reply(&mut self, prompt: Prompt, options: &GenerateOptions) -> Result<Reply<'_>> {
+        let tokens = &prompt.tokens;
+        self.check(0, tokens)?;
+        options.check()?;
+        let guide = self.model.guide(prompt.parser.as_ref(), options)?;
+        let most_tokens = options.max_tokens.min(self.model.info().context - tokens.len() + 1);
+        let job = Job::reply(tokens, most_tokens, self.likely_partings(tokens), guide, options);
+        let cached = self.model.engine().start(self.sequence, 0, tokens, job);
+        tokens[..cached].clone_into(&mut self.tokens);
+        self.tokens.reserve(tokens.len() - cached + most_tokens.min(Job::USUAL_REPLY));
+        self.generation = Some(Generation::new(prompt, cached, most_tokens, options));
         Ok(self.reply())
     }
 
@@ -56,12 +71,26 @@ impl Session {
     pub fn reply(&mut self) -> Reply<'_> {
         Reply::new(self)
     }
+
+    /// A handle with which another thread can stop whatever this session is doing.
+    pub fn canceller(&self) -> Canceller {
+        self.model.engine().canceller(self.sequence)
+    }
+
+    /// The lengths at which a later prompt is likeliest to part from this one, rising: after its first turn,
+    /// after its last two, and just before its end, for another answer to the same prompt.
+    fn likely_partings(&self, prompt: &[u32]) -> Vec<usize> {
+        let mut turns = (1..prompt.len()).filter(|&length| self.model.ends_turn(prompt[length - 1]));
+        let (first, last) = (turns.next(), turns.next_back());
+        let is_far = last.or(first).is_none_or(|turn| prompt.len() - turn > NEAR_THE_END);
+        [first, turns.next_back(), last, is_far.then_some(prompt.len() - 1)].into_iter().flatten().collect()
+    }
 }
 
 /// Working with tokens.
 impl Session {
-    pub(crate) fn new(model: Model, sequence: Sequence) -> Session {
-        Session { model, sequence, output: Output::default(), generation: None }
+    pub(crate) fn new(model: Model) -> Session {
+        Session { sequence: model.engine().open(), model, tokens: Vec::new(), generation: None }
     }
 
     /// The model that this session runs on.
@@ -71,40 +100,36 @@ impl Session {
 
     /// The tokens that the model has read.
     pub fn tokens(&self) -> &[u32] {
-        self.sequence.tokens()
+        &self.tokens
     }
 
     /// Appends `tokens`, and returns the likeliest token after them.
     ///
     /// It returns when the device has finished, and the logits stay there, so this is the call to time.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<u32> {
-        self.check(self.tokens().len(), tokens)?;
-        self.generation = None;
-        self.extend(tokens, Want::Greedy)?;
-        Ok(self.output.tokens[0])
+        self.check(self.tokens.len(), tokens)?;
+        Ok(self.append(tokens, Job::likeliest(self.tokens.len() + tokens.len() - 1))?.tokens()[0])
     }
 
     /// Appends one token to each session in a shared pass, and returns the likeliest next token of each.
     pub fn feed_each(sessions: &mut [Session], tokens: &[u32]) -> Result<Vec<u32>> {
-        require(sessions.len() == tokens.len(), || {
-            format!("{} tokens were given for {} sessions", tokens.len(), sessions.len())
-        })?;
-        let Some(model) = sessions.first().map(|session| session.model.clone()) else {
-            return Ok(Vec::new());
-        };
-        let mut extensions = Vec::with_capacity(sessions.len());
-        for (session, tokens) in sessions.iter_mut().zip(tokens.chunks(1)) {
-            require(session.model.is(&model), || "sessions that share a pass must share a model".into())?;
-            session.check(session.tokens().len(), tokens)?;
-            session.generation = None;
-            extensions.push(Extension { sequence: &mut session.sequence, tokens, wanted: 1 });
-        }
-        let (mut output, mut next) = (Output::default(), Vec::with_capacity(tokens.len()));
-        for pass in extensions.chunks_mut(model.max_rows()) {
-            model.engine().pass(pass, Want::Greedy, &mut output)?;
-            next.extend_from_slice(&output.tokens);
-        }
-        Ok(next)
+        require_one_each(sessions, tokens)?;
+        Session::feed_steps(sessions, tokens)
+    }
+
+    /// [`Session::feed_each`] for several steps, whose tokens and results lie one step after another.
+    ///
+    /// Each pass is queued while the one before it runs, as in a reply, so this is the call that times decode.
+    pub fn feed_steps(sessions: &mut [Session], tokens: &[u32]) -> Result<Vec<u32>> {
+        let jobs = Session::append_each(sessions, tokens, Job::likeliest)?;
+        Ok((0..tokens.len()).map(|at| jobs[at % jobs.len()].tokens()[at / jobs.len()]).collect())
+    }
+
+    /// Appends one token to each session in a shared pass, and returns the logits after each.
+    pub fn score_each(sessions: &mut [Session], tokens: &[u32]) -> Result<Vec<f32>> {
+        require_one_each(sessions, tokens)?;
+        let jobs = Session::append_each(sessions, tokens, |held| Job::logits(held, 1, Vec::new()))?;
+        Ok(jobs.into_iter().flat_map(Job::into_logits).collect())
     }
 
     /// Appends `tokens`, and returns the logits after each: `tokens.len()` rows of the vocabulary's size.
@@ -114,24 +139,20 @@ impl Session {
     pub fn score(&mut self, tokens: &[u32], batch: usize) -> Result<Vec<f32>> {
         require(batch > 0, || "the batch size must be at least 1".into())?;
         self.check(self.tokens().len(), tokens)?;
-        self.generation = None;
         let (mut logits, count) = (Vec::new(), tokens.len() * self.model.info().vocab_size);
         let out_of_memory =
             Error::OutOfHostMemory { needed: (count * size_of::<f32>()) as u64, purpose: "the logits" };
         logits.try_reserve_exact(count).map_err(|_| out_of_memory)?;
-        let mut output = Output::default();
-        for tokens in tokens.chunks(batch.min(self.model.max_rows())) {
-            let extension = Extension { sequence: &mut self.sequence, tokens, wanted: tokens.len() };
-            self.model.engine().pass(&mut [extension], Want::Logits, &mut output)?;
-            logits.extend_from_slice(&output.logits);
-        }
-        Ok(logits)
+        Ok(self.append(tokens, Job::logits(self.tokens.len(), batch, logits))?.into_logits())
     }
 
     /// Forgets all but the first `length` tokens.
+    ///
+    /// Recurrent state cannot be trimmed, so a model that has it reads some of the rest again when it next runs.
     pub fn truncate(&mut self, length: usize) {
         self.generation = None;
-        self.model.engine().truncate(&mut self.sequence, length);
+        self.tokens.truncate(length);
+        self.model.engine().truncate(self.sequence, self.tokens.len());
     }
 
     /// Forgets every token, and gives the session's part of the KV cache back.
@@ -141,18 +162,44 @@ impl Session {
 
     /// A second session that has read the same tokens. The two share the cache for those.
     pub fn fork(&self) -> Session {
-        Session::new(self.model.clone(), self.model.engine().fork(&self.sequence))
+        let sequence = self.model.engine().fork(self.sequence);
+        Session { model: self.model.clone(), sequence, tokens: self.tokens.clone(), generation: None }
     }
 
-    /// Reads checked `tokens` in as many passes as they need, and leaves the last one's result in `output`.
-    pub(crate) fn extend(&mut self, tokens: &[u32], want: Want) -> Result<()> {
-        let mut chunks = tokens.chunks(self.model.max_rows()).peekable();
-        while let Some(tokens) = chunks.next() {
-            let (wanted, want) = if chunks.peek().is_none() { (1, want) } else { (0, Want::Nothing) };
-            let extension = Extension { sequence: &mut self.sequence, tokens, wanted };
-            self.model.engine().pass(&mut [extension], want, &mut self.output)?;
+    /// Starts a job on checked `tokens`, after those that the session holds.
+    fn start(&mut self, tokens: &[u32], job: Job) -> SequenceId {
+        self.generation = None;
+        self.model.engine().start(self.sequence, self.tokens.len(), tokens, job);
+        self.sequence
+    }
+
+    fn append(&mut self, tokens: &[u32], job: Job) -> Result<Job> {
+        let id = self.start(tokens, job);
+        let job = self.model.engine().finish(&[id])?.remove(0);
+        self.tokens.extend_from_slice(tokens);
+        Ok(job)
+    }
+
+    /// Deals `tokens` out to the sessions. `job` is given the number of tokens that its session holds.
+    fn append_each(sessions: &mut [Session], tokens: &[u32], job: fn(usize) -> Job) -> Result<Vec<Job>> {
+        let count = sessions.len();
+        require(tokens.len().is_multiple_of(count), || {
+            format!("{} tokens are no whole number of steps for {count} sessions", tokens.len())
+        })?;
+        let Some(model) = sessions.first().map(|session| session.model.clone()) else {
+            return Ok(Vec::new());
+        };
+        let hand = |index: usize| tokens.iter().skip(index).step_by(count).copied().collect();
+        let hands: Vec<Vec<u32>> = (0..count).map(hand).collect();
+        for (session, hand) in sessions.iter().zip(&hands) {
+            require(session.model.is(&model), || "sessions that share a pass must share a model".into())?;
+            session.check(session.tokens.len(), hand)?;
         }
-        Ok(())
+        let start =
+            |(session, hand): (&mut Session, &Vec<u32>)| session.start(hand, job(session.tokens.len()));
+        let jobs = model.engine().finish(&sessions.iter_mut().zip(&hands).map(start).collect::<Vec<_>>())?;
+        sessions.iter_mut().zip(&hands).for_each(|(session, hand)| session.tokens.extend_from_slice(hand));
+        Ok(jobs)
     }
 
     /// Checks that `tokens` can follow `held` others.
@@ -166,9 +213,15 @@ impl Session {
     }
 }
 
+fn require_one_each(sessions: &[Session], tokens: &[u32]) -> Result<()> {
+    require(sessions.len() == tokens.len(), || {
+        format!("{} tokens were given for {} sessions", tokens.len(), sessions.len())
+    })
+}
+
 impl Drop for Session {
     fn drop(&mut self) {
-        self.clear();
+        self.model.engine().close(self.sequence);
     }
 }
 

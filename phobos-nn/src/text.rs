@@ -22,6 +22,15 @@ impl TextStream {
         self.decode(self.partial.len() - if may_complete { tail.len() } else { 0 });
     }
 
+    /// For a stream that is given whole characters alone. Text that nothing holds back passes with no copy.
+    pub fn push_text(&mut self, text: String) {
+        if self.text.is_empty() && self.stops.is_empty() {
+            self.text = text
+        } else {
+            self.push(text.as_bytes())
+        }
+    }
+
     /// Releases what was held back in case more came.
     pub fn end(&mut self) {
         self.decode(self.partial.len());
@@ -39,7 +48,8 @@ impl TextStream {
             |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.text[start..]));
         let held = self.text.char_indices().map(|(start, _)| start).find(opens_a_stop);
         let end = held.filter(|_| !self.ended && !self.stopped).unwrap_or(self.text.len());
-        (end > 0).then(|| self.text.drain(..end).collect())
+        let rest = self.text.split_off(end);
+        Some(std::mem::replace(&mut self.text, rest)).filter(|text| !text.is_empty())
     }
 
     fn decode(&mut self, count: usize) {

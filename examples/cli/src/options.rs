@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use clap::{Args, ValueEnum};
+use clap::Args;
 use phobos_cuda::Cuda;
 use phobos_ir::sim::Simulator;
 use phobos_ir::{Chip, Request};
@@ -58,7 +58,7 @@ impl Placement {
             is_simulated,
             "--chip needs --device sim; to compile for an older chip on a card, set PHOBOS_CHIP"
         );
-        Ok(Device::Simulator { chip: chip.name().into() })
+        Ok(Device::Simulator { chip: chip.to_string() })
     }
 
     /// Runs a command on a card or in the simulator.
@@ -93,20 +93,15 @@ pub struct Sizing {
     /// Quantise unquantised weights while loading: Q8_0
     #[arg(long, value_name = "TYPE")]
     quantize: Option<Format>,
-    /// How keys and values are cached
-    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
-    kv_type: KvType,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum KvType {
-    F16,
+    /// How keys and values are cached: f16, q8_0 in 53% of the memory, or f32 on the CPU
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    kv_type: Format,
 }
 
 impl Sizing {
     pub fn options(&self) -> LoadOptions {
-        let KvType::F16 = self.kv_type;
-        LoadOptions::new().with(self.ctx, LoadOptions::context).with(self.quantize, LoadOptions::quantize)
+        let options = LoadOptions::new().kv_type(self.kv_type);
+        options.with(self.ctx, LoadOptions::context).with(self.quantize, LoadOptions::quantize)
     }
 }
 
@@ -128,6 +123,18 @@ pub struct Loading {
     /// The most to allocate on the card, apart from the driver's context, as in 6GiB or 7500MB
     #[arg(long, value_name = "SIZE")]
     vram: Option<ByteSize>,
+    /// Refuse a model that does not fit the card, instead of leaving a part to the CPU
+    #[arg(long)]
+    no_offload: bool,
+    /// Run this many of the last layers on the CPU [default: as few as let the rest fit]
+    #[arg(long, value_name = "N")]
+    cpu_layers: Option<usize>,
+    /// Keep experts in the host's memory even if they fit, and cache at most this much of them on the card
+    #[arg(long, value_name = "SIZE")]
+    expert_cache: Option<ByteSize>,
+    /// Keep the same experts in that cache, so that a seed always gives the same text
+    #[arg(long)]
+    fixed_placement: bool,
 }
 
 impl Loading {
@@ -136,15 +143,34 @@ impl Loading {
         self.store.locate(&self.model)
     }
 
+    /// The last part of what the user named it by.
+    pub fn model_name(&self) -> String {
+        let name = self.model.file_name().unwrap_or(self.model.as_os_str()).to_string_lossy();
+        name.strip_suffix(".gguf").unwrap_or(&name).into()
+    }
+
     pub fn options(&self) -> Result<LoadOptions> {
         let options = self.sizing.options().device(self.placement.device()?);
-        let vram = self.vram.map(|size| size.as_u64());
-        Ok(options.with(self.threads, LoadOptions::threads).with(vram, LoadOptions::vram_limit))
+        let [vram, cache] = [self.vram, self.expert_cache].map(|size| size.map(|size| size.as_u64()));
+        Ok((options.offload(!self.no_offload).fixed_placement(self.fixed_placement))
+            .with(self.threads, LoadOptions::threads)
+            .with(vram, LoadOptions::vram_limit)
+            .with(self.cpu_layers, LoadOptions::cpu_layers)
+            .with(cache, LoadOptions::expert_cache))
     }
 }
 
 /// Loads a model, and shows how far that has come.
 pub fn load(path: &Path, options: LoadOptions) -> Result<Model> {
+    let model = with_progress(options, |options| Ok(Model::load_with(path, options)?))?;
+    if let Some(reason) = &model.device().fallback_reason {
+        note!("running on the CPU: {reason}");
+    }
+    Ok(model)
+}
+
+/// Shows the progress of whatever `work` loads.
+pub fn with_progress<T>(options: LoadOptions, work: impl FnOnce(&LoadOptions) -> Result<T>) -> Result<T> {
     let shown = Arc::new(Mutex::new(None::<(Stage, Progress)>));
     let weak = Arc::downgrade(&shown);
     let options = options.progress(move |step| {
@@ -155,12 +181,7 @@ pub fn load(path: &Path, options: LoadOptions) -> Result<Model> {
         let (_, bar) = shown.get_or_insert_with(|| (step.stage, Progress::new(step.stage.to_string(), unit)));
         bar.set(step.done, Some(step.total));
     });
-    let model = Model::load_with(path, &options)?;
-    drop(shown);
-    if let Some(reason) = &model.device().fallback_reason {
-        note!("running on the CPU: {reason}");
-    }
-    Ok(model)
+    work(&options)
 }
 
 /// The flags that say which kernel to compile.
@@ -202,7 +223,7 @@ pub struct KernelRun {
     pub placement: Placement,
 }
 
-fn parse_grid(text: &str) -> Result<[u32; 3]> {
+pub fn parse_grid(text: &str) -> Result<[u32; 3]> {
     let mut grid = [1; 3];
     for (axis, size) in text.split(',').enumerate() {
         *grid.get_mut(axis).context("a grid has at most three sizes")? = size.trim().parse()?;

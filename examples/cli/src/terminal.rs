@@ -2,6 +2,8 @@
 //! panics when a stream is closed.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::mpsc::Sender;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -13,9 +15,19 @@ macro_rules! note {
     ($($argument:tt)*) => { $crate::terminal::write_note(format_args!($($argument)*)) };
 }
 
+static DIVERSION: Mutex<Option<Sender<String>>> = Mutex::new(None);
+
+/// Sends notes to whatever has taken the screen over, or with `None` to standard error again.
+pub fn divert_notes(to: Option<Sender<String>>) {
+    *DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) = to;
+}
+
 pub fn write_note(line: std::fmt::Arguments<'_>) {
-    // There is nowhere left to report that this failed.
-    let _ = writeln!(io::stderr(), "{line}");
+    // There is nowhere left to report that either failed.
+    match &*DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) {
+        Some(diversion) => _ = diversion.send(line.to_string()),
+        None => _ = writeln!(io::stderr(), "{line}"),
+    }
 }
 
 /// The reader of standard output has all it wants, as `head` does. The command ends, and has not failed.

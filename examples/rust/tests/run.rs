@@ -1,3 +1,9 @@
+#[expect(dead_code, reason = "it has replies for other tests too")]
+#[path = "../../../phobos-nn/tests/all/parrot.rs"]
+mod parrot;
+#[path = "../../../phobos-nn/tests/all/tiny.rs"]
+mod tiny;
+
 use std::ffi::OsStr;
 use std::process::{Command, Output};
 
@@ -28,7 +34,21 @@ fn it_answers_with_a_real_model() {
 fn it_names_a_model_that_is_missing() {
     let output = chat("absent.gguf");
     assert_eq!(output.status.code(), Some(1));
-    assert!(String::from_utf8_lossy(&output.stderr).starts_with("error: absent.gguf: "), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stderr).starts_with("Error: absent.gguf: "), "{output:?}");
+}
+
+#[test]
+fn it_runs_a_tool_and_gives_the_model_the_result() {
+    let call = "<tool_call><function=count_stock><parameter=item>Rope</parameter></function></tool_call>";
+    let mut model = parrot::parrot(&[call, "</think>", "Three."]);
+    // The right result opens a thought, so the second time round the model only thinks of the call.
+    let template = "{# <tool_call><function=f><parameter=p> #}{{ tools | length }}<|im_start|>assistant\
+        {{ '<think>' if messages[-1].role == 'tool' and messages[-1].content == '3' }}";
+    model.set("tokenizer.chat_template", template);
+    let file = tiny::save(&model);
+    let output = Command::new(env!("CARGO_BIN_EXE_tool")).arg(&file).arg("Rope?").output().unwrap();
+    assert!(output.status.success() && output.stdout.ends_with(b"Three.Three.\n"), "{output:?}");
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "[count_stock({\"item\":\"Rope\"}) = 3]\n");
 }
 
 #[test]

@@ -16,23 +16,31 @@ const ABANDONED: Duration = Duration::from_secs(3600);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
+    /// The file.
     pub path: PathBuf,
+    /// The chip whose folder it is in.
     pub chip: Chip,
     /// The kernel's name, if the entry still tells it.
     pub kernel: Option<String>,
     /// It holds a tuner's winner, and not a compiled kernel.
     pub is_winner: bool,
+    /// Whether this compiler can use it.
     pub state: EntryState,
+    /// The file's size.
     pub bytes: u64,
+    /// When the file was written.
     pub written: SystemTime,
 }
 
+/// Whether a [`CacheEntry`] can be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EntryState {
+    /// It is sound, and this compiler's.
     Current,
     /// Another version of the compiler made it.
     Stale,
+    /// It is cut off or altered.
     Damaged,
 }
 

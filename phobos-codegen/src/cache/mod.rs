@@ -7,6 +7,9 @@
 //! Entries are only ever renamed into place or removed, so processes share a cache with no lock.
 
 mod entries;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+mod packs;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -60,7 +63,7 @@ fn compiler() -> String {
 #[derive(Debug, Default)]
 pub(crate) struct Cache {
     /// Searched first, and never written.
-    shipped: Option<PathBuf>,
+    shipped: Vec<PathBuf>,
     pub writable: Option<PathBuf>,
     warning: Warning,
 }
@@ -83,10 +86,14 @@ impl Cache {
 
     pub fn from_environment() -> Self {
         phobos_ir::env::KERNEL_CACHE_DIR.path().map(Self::at).unwrap_or_else(|| Self {
-            shipped: env::current_exe().ok().map(|binary| binary.with_file_name(FOLDER_NAME)),
+            shipped: packs::FOLDERS.clone(),
             writable: env::home_dir().map(|home| home.join(".phobos").join(FOLDER_NAME)),
             ..Self::default()
         })
+    }
+
+    pub fn read_only(&self) -> Self {
+        Self { shipped: self.shipped.iter().chain(&self.writable).cloned().collect(), ..Self::default() }
     }
 
     pub fn find_kernel(&self, key: &Key) -> Option<Code> {

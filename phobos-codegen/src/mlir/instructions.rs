@@ -25,6 +25,11 @@ fn order_name(order: Order) -> &'static str {
     }
 }
 
+/// The scope and state space of an ordered access.
+fn reach(place: Place) -> &'static str {
+    if let Base::Shared(_) = place.base { "cta.shared" } else { "gpu.global" }
+}
+
 /// The type suffix and the operands of a load or store, and the type of those operands. PTX has no
 /// 8-bit registers.
 fn transfer(scalar: Scalar, operands: Range<usize>) -> (String, String, &'static str) {
@@ -144,9 +149,11 @@ impl Emitter<'_> {
             Op::Load(place, access) => {
                 let (effect, name) = match access {
                     Access::Plain | Access::ReadOnly => return None,
-                    Access::Stream => (Effect::Volatile, "ld.global.nc.L1::no_allocate"),
-                    Access::Ordered(Order::Relaxed) => (Effect::Memory, "ld.relaxed.gpu.global"),
-                    Access::Ordered(_) => (Effect::Memory, "ld.acquire.gpu.global"),
+                    Access::Stream => (Effect::Volatile, "ld.global.nc.L1::no_allocate".to_owned()),
+                    Access::Ordered(Order::Relaxed) => {
+                        (Effect::Memory, format!("ld.relaxed.{}", reach(place)))
+                    }
+                    Access::Ordered(_) => (Effect::Memory, format!("ld.acquire.{}", reach(place))),
                 };
                 let (scalar, count) = (self.scalar(inst.results[0]), inst.results.len());
                 let (suffix, values, ty) = transfer(scalar, 0..count);
@@ -175,7 +182,7 @@ impl Emitter<'_> {
                 }
                 self.out.asm(
                     Effect::Memory,
-                    &format!("st.{order}.gpu.global.{suffix} {at}, {values};"),
+                    &format!("st.{order}.{}.{suffix} {at}, {values};", reach(place)),
                     &[],
                     &inputs,
                 )
@@ -209,10 +216,7 @@ impl Emitter<'_> {
             Atomic::Swap => ("exch", 'b'),
             Atomic::CompareSwap => ("cas", 'b'),
         };
-        let reach = match place.base {
-            Base::Shared(_) => "cta.shared",
-            _ => "gpu.global",
-        };
+        let reach = reach(place);
         let (pointer, at) = self.address(1, place, args[0]);
         let operands = if op == Atomic::CompareSwap { "$2, $3" } else { "$2" };
         let text = format!(

@@ -1,7 +1,6 @@
 //! Addresses, and the loads and stores that LLVM may reorder and merge.
 
 use phobos_ir::ir::{Access, Base, Inst, Op, Place};
-use phobos_ir::{Dim, Parameter, ParameterKind};
 
 use super::Emitter;
 use super::writer::{GLOBAL_POINTER, Register, bits_of};
@@ -62,9 +61,9 @@ impl Emitter<'_> {
             Base::Tensor(index) => (Some(self.parameters[index]), 0),
             Base::Shared(buffer) => (Some(self.shared), self.kernel.shared[buffer].offset),
             Base::Constant(index) => (Some(self.out.address_of(&format!("constant{index}"))), 0),
-            Base::Entry(_) => (None, 0),
+            Base::Entry(_) | Base::Anywhere => (None, 0),
         };
-        let offset = if self.is_near(place) {
+        let offset = if self.kernel.is_near(place) {
             // LLVM then does the arithmetic that leads to the offset in 32 bits.
             let low = self.out.cast("trunc", offset, "i32");
             self.out.cast("sext", low, offset.ty)
@@ -83,21 +82,6 @@ impl Emitter<'_> {
                 (self.out.advance(pointer, far), 0)
             }
         }
-    }
-
-    /// Whether a tensor's constant extents show that any offset from this place fits an `i32`.
-    fn is_near(&self, place: Place) -> bool {
-        let Base::Tensor(index) = place.base else { return false };
-        let Some(Parameter { element, kind: ParameterKind::Tensor { dims, row_stride: None, .. }, .. }) =
-            self.kernel.contract.parameters.get(index)
-        else {
-            return false;
-        };
-        let bytes = dims.iter().try_fold(element.bytes() as i32, |bytes, dim| match *dim {
-            Dim::Fixed(size) => bytes.checked_mul(size as i32),
-            _ => None,
-        });
-        bytes.is_some_and(|bytes| (0..bytes.into()).contains(&place.displacement))
     }
 
     fn pointer(&mut self, place: Place, offset: Register) -> Register {

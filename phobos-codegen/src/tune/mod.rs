@@ -2,6 +2,7 @@
 
 mod rig;
 mod values;
+mod verdicts;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -55,9 +56,11 @@ pub enum Outcome {
     Unfit(String),
 }
 
+/// What a [`Tuner`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Tuning {
+    /// The best configuration.
     pub winner: Configuration,
     /// Every configuration, the best first.
     pub trials: Vec<(Configuration, Outcome)>,
@@ -88,6 +91,7 @@ pub struct Tuner<'a, D> {
 }
 
 impl<'a, D: Device> Tuner<'a, D> {
+    /// A tuner with the default settings.
     pub fn new(compiler: &'a Compiler, device: &'a D, request: &'a Request) -> Self {
         Self { compiler, device, request, grid: None, expected: BTreeMap::new(), tolerance: 1e-2 }
     }

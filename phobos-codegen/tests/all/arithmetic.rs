@@ -85,6 +85,7 @@ fn case(name: &str, chip: Chip, tolerance: f64, extremes: bool, fill: impl FnOnc
         constants: Vec::new(),
         switches: Default::default(),
         tally: Default::default(),
+        variables: Vec::new(),
         sources: Default::default(),
         span: Default::default(),
     };

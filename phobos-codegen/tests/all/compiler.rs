@@ -93,6 +93,16 @@ mod cache {
     }
 
     #[test]
+    fn a_read_only_cache_is_read_and_not_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let stored = compile(folder.path(), &scale(3), Chip::SM_90).1;
+        let compiler = Compiler::new().cache_dir(folder.path()).read_only();
+        compiler.compile(&scale(5), Chip::SM_90).unwrap();
+        assert_eq!((entries(folder.path(), Chip::SM_90).len(), compiler.cache_folder()), (1, None));
+        assert_eq!(ptx_of(compiler.compile(&scale(3), Chip::SM_90).unwrap()), stored);
+    }
+
+    #[test]
     fn settings_imports_and_chips_have_entries_of_their_own() {
         let folder = tempfile::tempdir().unwrap();
         let other_import = scale(3).with_file("offset.ph", "const OFFSET = 2");
@@ -101,6 +111,16 @@ mod cache {
         assert!(codes[0] != codes[1] && codes[0] != codes[2]);
         assert!(compile(folder.path(), &scale(3), Chip::SM_120).1.contains(".target sm_120"));
         assert_eq!([Chip::SM_80, Chip::SM_120].map(|chip| entries(folder.path(), chip).len()), [3, 1]);
+    }
+
+    #[test]
+    fn line_ends_do_not_change_an_entry() {
+        let folder = tempfile::tempdir().unwrap();
+        for end in ["\n", "\r\n"] {
+            let request = scale(3).with_file("offset.ph", &format!("const OFFSET = 1{end}"));
+            compile(folder.path(), &request, Chip::SM_80);
+        }
+        assert_eq!(entries(folder.path(), Chip::SM_80).len(), 1);
     }
 
     #[test]

@@ -1,9 +1,16 @@
 //! Block formats: how a row of weights is stored. A new format is a row of the table below and a decoder.
 
 mod blocks;
+mod codebooks;
+mod lookups;
+mod random;
 
 use std::fmt;
 use std::str::FromStr;
+
+use blocks::*;
+use lookups::*;
+use random::{Scales, SplitMix};
 
 struct Spec {
     name: &'static str,
@@ -13,9 +20,7 @@ struct Spec {
     bytes: usize,
     decode: fn(&[u8], &mut [f32]),
     encode: Option<Encoder>,
-    /// For formats with scales: the offset of each f16 scale in a block, and its value when the other bytes
-    /// are uniformly random and the weights are to have mean 0 and RMS 1.
-    unit_scales: &'static [(usize, f32)],
+    scales: Scales,
 }
 
 /// Stores a whole number of blocks.
@@ -26,7 +31,7 @@ macro_rules! formats {
     (@encode $encode:ident) => {
         Some(|weights, bytes| {
             for (weights, block) in weights.as_chunks().0.iter().zip(bytes.as_chunks_mut().0) {
-                blocks::$encode(weights, block);
+                $encode(weights, block);
             }
         })
     };
@@ -35,7 +40,9 @@ macro_rules! formats {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[allow(non_camel_case_types)]
         #[non_exhaustive]
-        pub enum Format { $($name),* }
+        pub enum Format {
+            $(#[doc = concat!("Type ", $id, " of GGUF. A block has ", $weights, " in ", $bytes, " bytes.")] $name),*
+        }
 
         impl Format {
             /// Every format that Phobos reads.
@@ -50,33 +57,51 @@ macro_rules! formats {
             decode: |bytes, weights| {
                 let blocks = bytes.as_chunks::<$bytes>().0;
                 for (block, weights) in blocks.iter().zip(weights.as_chunks_mut::<$weights>().0) {
-                    blocks::$decode(block, weights);
+                    $decode(block, weights);
                 }
             },
             encode: formats!(@encode $($encode)?),
-            unit_scales: &$scales,
+            scales: $scales,
         }),*];
     };
 }
 
-// name = GGUF type: weights in bytes, unit scales, decoder, encoder
+// name = GGUF type: weights in bytes, scales, decoder, encoder
 formats! {
-    F32 = 0: 1 in 4, [], decode_f32, encode_f32;
-    F16 = 1: 1 in 2, [], decode_f16, encode_f16;
-    BF16 = 30: 1 in 2, [], decode_bf16, encode_bf16;
-    Q8_0 = 8: 32 in 34, [(0, 1.0 / 74.0)], decode_q8_0, encode_q8_0;
-    Q4_K = 12: 256 in 144, [(0, 1.0 / 258.0), (2, 7.5 / 258.0)], decode_q4_k;
-    Q6_K = 14: 256 in 210, [(208, 1.0 / 1367.0)], decode_q6_k;
+    F32 = 0: 1 in 4, Scales::None, decode_f32, encode_f32;
+    F16 = 1: 1 in 2, Scales::None, decode_f16, encode_f16;
+    BF16 = 30: 1 in 2, Scales::None, decode_bf16, encode_bf16;
+    Q8_0 = 8: 32 in 34, Scales::One(0, 74.0), decode_q8_0, encode_q8_0;
+    Q4_K = 12: 256 in 144, Scales::WithMinimum(0, 258.0, 7.5), decode_q4_k;
+    Q6_K = 14: 256 in 210, Scales::One(208, 1367.0), decode_q6_k;
+    Q4_0 = 2: 32 in 18, Scales::Signed(0, 4.64), decode_q4_0;
+    Q4_1 = 3: 32 in 20, Scales::WithMinimum(0, 4.61, -7.5), decode_q4_1;
+    Q5_0 = 6: 32 in 22, Scales::Signed(0, 9.25), decode_q5_0;
+    Q5_1 = 7: 32 in 24, Scales::WithMinimum(0, 9.23, -15.5), decode_q5_1;
+    Q2_K = 10: 256 in 84, Scales::WithMinimum(80, 13.9, 1.5), decode_q2_k;
+    Q3_K = 11: 256 in 110, Scales::Signed(108, 43.3), decode_q3_k;
+    Q5_K = 13: 256 in 176, Scales::WithMinimum(0, 527.0, 15.5), decode_q5_k;
+    IQ1_S = 19: 256 in 50, Scales::Signed(0, 7.2), decode_iq1_s;
+    IQ1_M = 29: 256 in 56, Scales::Nibbles(48, 7.2), decode_iq1_m;
+    IQ2_XXS = 16: 256 in 66, Scales::Signed(0, 53.3), decode_iq2_xxs;
+    IQ2_XS = 17: 256 in 74, Scales::Signed(0, 55.9), decode_iq2_xs;
+    IQ2_S = 22: 256 in 82, Scales::Signed(0, 56.4), decode_iq2_s;
+    IQ3_XXS = 18: 256 in 98, Scales::Signed(0, 142.4), decode_iq3_xxs;
+    IQ3_S = 21: 256 in 110, Scales::Signed(0, 140.1), decode_iq3_s;
+    IQ4_NL = 20: 32 in 18, Scales::Signed(0, 67.4), decode_iq4_nl;
+    IQ4_XS = 23: 256 in 136, Scales::Signed(0, 1247.0), decode_iq4_xs;
+    MXFP4 = 39: 32 in 17, Scales::Exponent(0, 5.85), decode_mxfp4;
+    TQ1_0 = 34: 256 in 54, Scales::Signed(52, 0.816), decode_tq1_0;
+    TQ2_0 = 35: 256 in 66, Scales::Signed(64, 1.22), decode_tq2_0;
+    Q2_0 = 42: 64 in 18, Scales::Signed(0, 1.22), decode_q2_0;
+    PTQ1_0 = 143: 128 in 28, Scales::Signed(26, 0.816), decode_ptq1_0;
 }
 
 /// GGUF's other tensor types, so that a refusal can name them.
 #[rustfmt::skip]
 const UNSUPPORTED: &[(u32, &str)] = &[
-    (2, "Q4_0"), (3, "Q4_1"), (6, "Q5_0"), (7, "Q5_1"), (9, "Q8_1"), (10, "Q2_K"), (11, "Q3_K"), (13, "Q5_K"),
-    (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (20, "IQ4_NL"),
-    (21, "IQ3_S"), (22, "IQ2_S"), (23, "IQ4_XS"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"),
-    (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (39, "MXFP4"), (40, "NVFP4"), (41, "Q1_0"),
-    (42, "Q2_0"), (143, "PTQ1_0"),
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (40, "NVFP4"),
+    (41, "Q1_0"),
 ];
 
 impl Format {
@@ -94,10 +119,12 @@ impl Format {
         self.spec().weights
     }
 
+    /// The size of one block in a file.
     pub const fn block_bytes(self) -> usize {
         self.spec().bytes
     }
 
+    /// Whether weights are stored in blocks, and not each as a float.
     pub const fn is_quantized(self) -> bool {
         self.block_weights() > 1
     }
@@ -137,15 +164,25 @@ impl Format {
             _ => {
                 for block in bytes.chunks_exact_mut(spec.bytes) {
                     block.fill_with(|| random.next() as u8);
-                    let spread = 1.0 + random.signed() / 4.0;
-                    for &(at, unit) in spec.unit_scales {
-                        block[at..at + 2]
-                            .copy_from_slice(&half::f16::from_f32(unit * rms * spread).to_le_bytes());
-                    }
+                    spec.scales.set(block, rms, &mut random);
                 }
             }
         }
         bytes
+    }
+
+    /// An IQ format's levels and entries. An entry's 16 bits are the indices of a run's levels, lowest first.
+    #[doc(hidden)]
+    pub fn codebook(self) -> Option<(&'static [i8], &'static [u16])> {
+        Some(match self {
+            Format::IQ1_S | Format::IQ1_M => (codebooks::IQ1.levels, codebooks::IQ1.entries),
+            Format::IQ2_XXS => (codebooks::IQ2_XXS.levels, codebooks::IQ2_XXS.entries),
+            Format::IQ2_XS => (codebooks::IQ2_XS.levels, codebooks::IQ2_XS.entries),
+            Format::IQ2_S => (codebooks::IQ2_S.levels, codebooks::IQ2_S.entries),
+            Format::IQ3_XXS => (codebooks::IQ3_XXS.levels, codebooks::IQ3_XXS.entries),
+            Format::IQ3_S => (codebooks::IQ3_S.levels, codebooks::IQ3_S.entries),
+            _ => return None,
+        })
     }
 
     pub(crate) fn encoder(self) -> Option<Encoder> {
@@ -185,21 +222,5 @@ impl FromStr for Format {
     fn from_str(name: &str) -> Result<Self, String> {
         let found = Self::ALL.iter().find(|format| format.name().eq_ignore_ascii_case(name));
         found.copied().ok_or_else(|| Self::refusal(name))
-    }
-}
-
-struct SplitMix(u64);
-
-impl SplitMix {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-        z ^ (z >> 31)
-    }
-
-    /// Uniform in [-1, 1).
-    fn signed(&mut self) -> f32 {
-        (self.next() >> 40) as f32 / (1 << 23) as f32 - 1.0
     }
 }

@@ -4,8 +4,8 @@ mod reader;
 mod split;
 mod writer;
 
-pub(crate) use split::open;
 pub use split::shard_names;
+pub(crate) use split::{open, open_embedded};
 pub use writer::Writer;
 
 use crate::FromValue;

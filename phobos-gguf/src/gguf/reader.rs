@@ -9,16 +9,16 @@ use crate::model_file::Metadata;
 use crate::tensor::MAX_RANK;
 use crate::{Array, Error, Format, Result, Tensor, Value};
 
-/// Limits far above any real file's, so that a damaged count in a large file cannot exhaust memory.
+/// Limits far above any real file's, so that a damaged count in a large file costs little time or memory.
 const MAX_KEYS: usize = 1 << 16;
-const MAX_TENSORS: usize = 1 << 20;
+const MAX_TENSORS: usize = 1 << 16;
 const MAX_ARRAY_ITEMS: usize = 1 << 24;
 const MAX_NAME_BYTES: usize = 1 << 16;
-const MAX_HEADER_BYTES: usize = 1 << 28;
+const MAX_HEADER_BYTES: usize = 1 << 26;
 
-pub(super) fn read(path: &Path) -> Result<(Metadata, Vec<Tensor>)> {
-    let file = Bytes::map(path)?;
-    let mut header = Header { path, file: &file, position: 0, field: "the header".into() };
+/// `path` is for messages.
+pub(super) fn read(path: &Path, file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
+    let mut header = Header { path, file, position: 0, field: "the header".into() };
     header.signature()?;
     let tensor_count = header.count("the tensor count", MAX_TENSORS, 1)?;
     let key_count = header.count("the key count", MAX_KEYS, 1)?;
@@ -42,12 +42,22 @@ pub(super) fn read(path: &Path) -> Result<(Metadata, Vec<Tensor>)> {
             let (end, cut) = (start.saturating_add(len), file.len());
             Error::invalid(
                 path,
-                format!("tensor `{name}` ends at byte {end}, but the file is cut off at {cut}"),
+                format!("tensor `{name}` ({format}) ends at byte {end}, but the file is cut off at {cut}"),
             )
         })?;
         Tensor::from_bytes(&name, &shape, format, bytes)
     };
     Ok((metadata, entries.into_iter().map(tensor).collect::<Result<_>>()?))
+}
+
+/// What people get in place of a model, from a link to its page, a failed download or a clone.
+fn what_else(file: &[u8]) -> &'static str {
+    let start = &file[..file.len().min(256)];
+    match start.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(start).trim_ascii_start() {
+        [b'<', b'!' | b'?' | b'h' | b'H', ..] => ", but a web page: download the file itself",
+        text if text.starts_with(b"version https://git-lfs") => ", but a Git LFS pointer: run `git lfs pull`",
+        _ => " (for a safetensors model, name its folder)",
+    }
 }
 
 /// Tensors lie end to end. A gap or an overlap means that the writer gave some type id another block size
@@ -127,8 +137,7 @@ impl<'a> Header<'a> {
 
     fn signature(&mut self) -> Result<()> {
         if self.take(MAGIC.len())? != MAGIC {
-            let cause = "not a GGUF file (for a safetensors model, name its folder)";
-            return Err(Error::invalid(self.path, cause));
+            return Err(Error::invalid(self.path, format!("not a GGUF file{}", what_else(self.file))));
         }
         match self.read::<u32>()? {
             2..=VERSION => Ok(()),

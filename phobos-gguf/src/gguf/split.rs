@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::reader::read;
+use crate::bytes::Bytes;
 use crate::{Error, ModelFile, Result};
 
 pub(crate) fn open(path: &Path) -> Result<ModelFile> {
@@ -53,8 +54,23 @@ pub(crate) fn open(path: &Path) -> Result<ModelFile> {
     ModelFile::new(path, metadata.map(|(key, value)| (key.to_owned(), value.clone())).collect(), tensors)
 }
 
+/// A GGUF that is no file of its own, and so has no other shards beside it.
+pub(crate) fn open_embedded(name: &Path, bytes: &Bytes) -> Result<ModelFile> {
+    let file = parse(name, bytes)?;
+    match file.optional::<usize>("split.count")? {
+        Some(count @ 2..) => Err(file.unsupported(format!(
+            "this is one of {count} shards, and a model in a buffer or a pack must be a single GGUF"
+        ))),
+        _ => Ok(file),
+    }
+}
+
 fn open_one(path: &Path) -> Result<ModelFile> {
-    let (metadata, tensors) = read(path)?;
+    parse(path, &Bytes::map(path)?)
+}
+
+fn parse(path: &Path, bytes: &Bytes) -> Result<ModelFile> {
+    let (metadata, tensors) = read(path, bytes)?;
     ModelFile::new(path, metadata, tensors)
 }
 

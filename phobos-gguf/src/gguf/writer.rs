@@ -13,6 +13,7 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// A file with no metadata or tensors.
     pub fn new() -> Self {
         Self::default()
     }

@@ -1,7 +1,11 @@
-//! Byte-level byte-pair encoding of one piece.
+//! Byte-level byte-pair encoding: text is cut into pieces by patterns, and each is merged up from its bytes.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use super::merge::{Merge, Merges};
+use super::pre::{PreTokenizer, Splitter};
+use super::token_type::{self, is_marker};
+use super::words::Words;
+use super::{Entries, Spellings};
+use crate::{ModelFile, Result};
 
 /// The character that stands for each byte in a vocabulary. Visible Latin-1 characters stand for themselves,
 /// and the other bytes take the characters from U+0100 on, in order.
@@ -31,81 +35,86 @@ pub(super) fn byte_char(byte: u8) -> char {
     BYTE_CHARS[usize::from(byte)]
 }
 
-/// The bytes that a vocabulary entry spells, unless it has a character that stands for no byte.
-pub(super) fn spelled_bytes(token: &str) -> Option<Vec<u8>> {
-    token.chars().map(|char| *CHAR_BYTES.get(char as usize)?).collect()
-}
-
-#[derive(Clone, Copy)]
-struct Merge {
-    rank: u32,
-    token: u32,
+/// Appends the bytes that a vocabulary entry spells, unless it has a character that stands for no byte.
+fn unspell(token: &str, bytes: &mut Vec<u8>) -> Option<()> {
+    for char in token.chars() {
+        bytes.push((*CHAR_BYTES.get(char as usize)?)?);
+    }
+    Some(())
 }
 
 pub(super) struct Bpe {
+    splitters: Vec<Splitter>,
+    words: Words,
     /// A vocabulary trained without the full alphabet lacks some bytes; SmolLM2's lacks 21.
     byte_tokens: [Option<u32>; 256],
-    merges: HashMap<(u32, u32), Merge>,
-}
-
-/// A token in a doubly linked list. One that was merged into its left neighbour has no `token`.
-#[derive(Clone, Copy)]
-struct Symbol {
-    token: Option<u32>,
-    previous: usize,
-    next: usize,
+    merges: Merges,
+    pub adds_bos: bool,
 }
 
 impl Bpe {
-    /// `merges` are in order of priority, each two tokens with a space between. Fails with the first that
-    /// is not.
-    pub(super) fn new<'a>(ids: &HashMap<&str, u32>, merges: &'a [String]) -> Result<Self, &'a str> {
-        let mut table = HashMap::with_capacity(merges.len());
-        let mut joined = String::new();
-        for (rank, merge) in (0..).zip(merges) {
-            let (left, right) = merge.split_once(' ').ok_or(merge.as_str())?;
-            joined.clear();
-            joined.extend([left, right]);
+    pub fn new(file: &ModelFile, entries: &Entries<'_>) -> Result<(Bpe, Spellings)> {
+        let name: &str = file.get("tokenizer.ggml.pre")?;
+        let pre = PreTokenizer::named(name).ok_or_else(|| {
+            let supported = PreTokenizer::supported();
+            file.unsupported(format!("the pre-tokenizer `{name}` is not supported (supported: {supported})"))
+        })?;
+
+        let mut words = Words::new(entries.tokens.len(), pre.whole_pieces);
+        let mut bytes = Vec::new();
+        let spellings = entries.iter().map(|(id, token, kind)| {
+            bytes.clear();
+            if kind == token_type::UNUSED {
+                Box::default()
+            } else if !is_marker(kind) && unspell(token, &mut bytes).is_some() {
+                words.add(&bytes, id);
+                bytes.as_slice().into()
+            } else {
+                token.as_bytes().into()
+            }
+        });
+        let spellings = spellings.collect();
+
+        let mut merges = Merges::default();
+        let listed: &[String] = file.optional("tokenizer.ggml.merges")?.unwrap_or_default();
+        for (rank, merge) in (0..).zip(listed) {
+            let (left, right) = merge.split_once(' ').ok_or_else(|| {
+                file.invalid(format!("`tokenizer.ggml.merges` holds {merge:?}, which is not two tokens"))
+            })?;
+            bytes.clear();
             // A vocabulary that was cut down keeps merges that can no longer apply.
-            if let [Some(&left), Some(&right), Some(&token)] =
-                [left, right, &joined].map(|text| ids.get(text))
+            if let Some(cut) = unspell(left, &mut bytes).map(|()| bytes.len())
+                && unspell(right, &mut bytes).is_some()
+                && let [Some(left), Some(right), Some(token)] =
+                    [&bytes[..cut], &bytes[cut..], &bytes].map(|text| words.id(text))
             {
-                table.entry((left, right)).or_insert(Merge { rank, token });
+                merges.add(left, right, Merge { rank, token });
             }
         }
-        let byte_tokens = BYTE_CHARS.map(|char| ids.get(&*char.encode_utf8(&mut [0; 4])).copied());
-        Ok(Self { byte_tokens, merges: table })
+
+        let splitters = pre.patterns.iter().map(|pattern| Splitter::new(pattern)).collect();
+        let byte_tokens = std::array::from_fn(|byte| words.id(&[byte as u8]));
+        Ok((Bpe { splitters, words, byte_tokens, merges, adds_bos: pre.adds_bos }, spellings))
     }
 
-    /// Appends the tokens of `piece`, in O(n log n): always the best-ranked pair next, leftmost first.
-    pub(super) fn encode(&self, piece: &[u8], out: &mut Vec<u32>) {
-        let tokens = piece.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]);
-        let symbol = |(at, token): (usize, u32)| Symbol {
-            token: Some(token),
-            previous: at.wrapping_sub(1),
-            next: at + 1,
-        };
-        let mut symbols: Vec<_> = tokens.enumerate().map(symbol).collect();
-
-        let merge_at = |symbols: &[Symbol], at: usize| {
-            let left = symbols.get(at)?;
-            self.merges.get(&(left.token?, symbols.get(left.next)?.token?)).copied()
-        };
-        let candidate = |symbols: &[Symbol], at| Some(Reverse((merge_at(symbols, at)?.rank, at)));
-        let mut queue: BinaryHeap<_> = (0..symbols.len()).filter_map(|at| candidate(&symbols, at)).collect();
-
-        while let Some(Reverse((rank, at))) = queue.pop() {
-            // The entry is stale if either token has been merged since it was queued.
-            let Some(merge) = merge_at(&symbols, at).filter(|merge| merge.rank == rank) else { continue };
-            let Symbol { previous, next: absorbed, .. } = symbols[at];
-            let next = symbols[absorbed].next;
-            symbols[absorbed].token = None;
-            symbols[at] = Symbol { token: Some(merge.token), previous, next };
-            if let Some(following) = symbols.get_mut(next) {
-                following.previous = at;
-            }
-            queue.extend([previous, at].into_iter().filter_map(|at| candidate(&symbols, at)));
+    pub fn encode(&self, text: &[u8], ids: &mut Vec<u32>) {
+        for chunk in text.utf8_chunks() {
+            self.encode_pieces(&self.splitters, chunk.valid(), ids);
+            self.merge(chunk.invalid(), ids);
         }
-        out.extend(symbols.iter().filter_map(|symbol| symbol.token));
+    }
+
+    fn encode_pieces(&self, splitters: &[Splitter], text: &str, ids: &mut Vec<u32>) {
+        match splitters.split_first() {
+            Some((first, rest)) => first.split(text).for_each(|piece| self.encode_pieces(rest, piece, ids)),
+            None => self.words.encode(text.as_bytes(), ids, |ids| self.merge(text.as_bytes(), ids)),
+        }
+    }
+
+    fn merge(&self, piece: &[u8], ids: &mut Vec<u32>) {
+        let start = ids.len();
+        ids.extend(piece.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]));
+        let kept = self.merges.apply(&mut ids[start..]);
+        ids.truncate(start + kept);
     }
 }

@@ -1,12 +1,14 @@
 //! Text to tokens and back.
 //!
-//! Encoding has three stages. Markers (added tokens, which are matched literally) are cut out first. The text
-//! between them is cut into pieces by the model's pre-tokenizer. Each piece is then merged up from its bytes.
+//! Markers (added tokens, which are matched literally) are cut out first. The text between them goes to the
+//! file's model, which cuts it into pieces and merges each up from its bytes or characters.
 
 mod bpe;
+mod merge;
 pub(crate) mod pre;
+mod sentencepiece;
+mod words;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
@@ -14,7 +16,8 @@ use aho_corasick::{AhoCorasick, MatchKind};
 
 use crate::{ModelFile, Result};
 use bpe::Bpe;
-use pre::{PreTokenizer, Splitter};
+use sentencepiece::SentencePiece;
+use token_type::{is_control, is_marker};
 
 /// Values of `tokenizer.ggml.token_type`.
 pub(crate) mod token_type {
@@ -23,27 +26,78 @@ pub(crate) mod token_type {
     pub const CONTROL: i32 = 3;
     pub const USER_DEFINED: i32 = 4;
     pub const UNUSED: i32 = 5;
+
+    pub fn is_control(kind: i32) -> bool {
+        matches!(kind, CONTROL | UNKNOWN)
+    }
+
+    pub fn is_marker(kind: i32) -> bool {
+        is_control(kind) || kind == USER_DEFINED
+    }
 }
 
-/// Control tokens that end a turn in some chat format. Many files name only one of theirs in the metadata.
-const END_MARKERS: &[&str] =
-    &["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>"];
+/// Control tokens that end a turn in some chat format, or a completion of code. Many files name only one of
+/// theirs in the metadata.
+const END_MARKERS: &[&str] = &[
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<end_of_turn>",
+    "<|fim_pad|>",
+    "<|file_sep|>",
+    "<|repo_name|>",
+];
 
 /// The most text that all markers together may hold, which bounds the time to index them.
 const MAX_MARKER_BYTES: usize = 1 << 22;
 
-/// A model's byte-level BPE tokenizer.
+/// Each token's bytes; a control token's are its marker.
+type Spellings = Vec<Box<[u8]>>;
+
+/// The vocabulary as the file lists it.
+struct Entries<'a> {
+    tokens: &'a [String],
+    types: Vec<i32>,
+}
+
+impl<'a> Entries<'a> {
+    fn read(file: &'a ModelFile) -> Result<Self> {
+        let tokens: &[String] = file.get("tokenizer.ggml.tokens")?;
+        let types = file
+            .optional("tokenizer.ggml.token_type")?
+            .unwrap_or_else(|| vec![token_type::NORMAL; tokens.len()]);
+        if tokens.is_empty() || types.len() != tokens.len() {
+            let (tokens, types) = (tokens.len(), types.len());
+            return Err(file.invalid(format!(
+                "`tokenizer.ggml.tokens` has {tokens} entries and `tokenizer.ggml.token_type` has {types}"
+            )));
+        }
+        Ok(Entries { tokens, types })
+    }
+
+    /// Each token's id, text and type.
+    fn iter(&self) -> impl Iterator<Item = (u32, &'a str, i32)> {
+        (0..).zip(self.tokens).zip(&self.types).map(|((id, token), &kind)| (id, token.as_str(), kind))
+    }
+}
+
+/// A value of `tokenizer.ggml.model`.
+enum Model {
+    Bpe(Bpe),
+    SentencePiece(SentencePiece),
+}
+
+/// A model's tokenizer: byte-level BPE or SentencePiece.
 ///
-/// Any bytes can be encoded, UTF-8 or not, and decode to themselves. The exception is a byte for which the
-/// vocabulary has no token: it is left out, as the tokenizer that the model was trained with does.
+/// Any bytes can be encoded, UTF-8 or not, and decode to themselves. There are two exceptions, as in the
+/// tokenizer that the model was trained with: a byte for which the vocabulary has no token is left out, and
+/// SentencePiece reads U+2581 as a space.
 pub struct Tokenizer {
-    /// Each token's bytes; a control token's are its marker.
-    bytes: Vec<Box<[u8]>>,
-    is_control: Vec<bool>,
-    splitters: Vec<Splitter>,
-    /// Ordinary tokens by their bytes, if the pre-tokenizer takes whole pieces.
-    whole_pieces: HashMap<Box<[u8]>, u32>,
-    bpe: Bpe,
+    model: Model,
+    bytes: Spellings,
+    types: Vec<i32>,
     /// Added tokens that are ordinary text, such as `<think>`.
     text_markers: Markers,
     /// Those and the control tokens.
@@ -57,45 +111,22 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Builds the tokenizer that the `tokenizer.ggml.*` keys describe.
     pub fn new(file: &ModelFile) -> Result<Self> {
-        let pre = pre_tokenizer(file)?;
-        let tokens: &[String] = file.get("tokenizer.ggml.tokens")?;
-        let types = file
-            .optional("tokenizer.ggml.token_type")?
-            .unwrap_or_else(|| vec![token_type::NORMAL; tokens.len()]);
-        if tokens.is_empty() || types.len() != tokens.len() {
-            let (tokens, types) = (tokens.len(), types.len());
-            return Err(file.invalid(format!(
-                "`tokenizer.ggml.tokens` has {tokens} entries and `tokenizer.ggml.token_type` has {types}"
-            )));
-        }
-        let is_control: Vec<_> =
-            types.iter().map(|&kind| matches!(kind, token_type::CONTROL | token_type::UNKNOWN)).collect();
-        let is_marker = |id: usize| is_control[id] || types[id] == token_type::USER_DEFINED;
+        let name: &str = file.get("tokenizer.ggml.model")?;
+        let entries = Entries::read(file)?;
+        let (model, bytes) = match name {
+            "gpt2" => Bpe::new(file, &entries).map(|(model, bytes)| (Model::Bpe(model), bytes))?,
+            "llama" => SentencePiece::new(file, &entries)
+                .map(|(model, bytes)| (Model::SentencePiece(model), bytes))?,
+            _ => {
+                return Err(file.unsupported(format!(
+                    "the tokenizer model `{name}` is not supported (supported: gpt2, which is byte-level BPE, \
+                     and llama, which is SentencePiece)"
+                )));
+            }
+        };
+        let usually_adds_bos = !matches!(model, Model::Bpe(Bpe { adds_bos: false, .. }));
 
-        // Only ordinary tokens take part in merging, so that no text can spell its way to a control token.
-        let mut ids = HashMap::with_capacity(tokens.len());
-        let mut whole_pieces = HashMap::new();
-        let mut bytes: Vec<Box<[u8]>> = Vec::with_capacity(tokens.len());
-        for (id, token) in tokens.iter().enumerate() {
-            bytes.push(if types[id] == token_type::UNUSED {
-                Box::default()
-            } else if !is_marker(id)
-                && let Some(spelled) = bpe::spelled_bytes(token)
-            {
-                ids.entry(token.as_str()).or_insert(id as u32);
-                if pre.whole_pieces {
-                    whole_pieces.entry(spelled.as_slice().into()).or_insert(id as u32);
-                }
-                spelled.into()
-            } else {
-                token.as_bytes().into()
-            });
-        }
-        let bpe =
-            Bpe::new(&ids, file.optional("tokenizer.ggml.merges")?.unwrap_or_default()).map_err(|merge| {
-                file.invalid(format!("`tokenizer.ggml.merges` holds {merge:?}, which is not two tokens"))
-            })?;
-
+        let tokens = entries.tokens;
         let in_range = |key: &str, id: u32| match id as usize {
             id if id < tokens.len() => Ok(id as u32),
             _ => Err(file.invalid(format!("the key `{key}` is {id}, but there are {} tokens", tokens.len()))),
@@ -111,20 +142,20 @@ impl Tokenizer {
         for id in file.optional::<Vec<u32>>(listed_key)?.unwrap_or_default() {
             end_tokens.push(in_range(listed_key, id)?);
         }
-        let ends_turn = |&id: &usize| is_control[id] && END_MARKERS.contains(&tokens[id].as_str());
-        end_tokens.extend((0..tokens.len()).filter(ends_turn).map(|id| id as u32));
+        let ends_turn =
+            |&(_, token, kind): &(u32, &str, i32)| is_control(kind) && END_MARKERS.contains(&token);
+        end_tokens.extend(entries.iter().filter(ends_turn).map(|(id, ..)| id));
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
         Ok(Self {
-            splitters: pre.patterns.iter().map(|pattern| Splitter::new(pattern)).collect(),
-            text_markers: Markers::new(file, tokens, |id| is_marker(id) && !is_control[id])?,
-            all_markers: Markers::new(file, tokens, is_marker)?,
-            add_bos: bos.is_some() && file.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.adds_bos),
+            text_markers: Markers::new(file, &entries, |kind| kind == token_type::USER_DEFINED)?,
+            all_markers: Markers::new(file, &entries, is_marker)?,
+            add_bos: bos.is_some()
+                && file.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos),
+            model,
             bytes,
-            is_control,
-            whole_pieces,
-            bpe,
+            types: entries.types,
             bos,
             eos,
             end_tokens,
@@ -152,24 +183,41 @@ impl Tokenizer {
         self.bytes.get(id as usize).map_or(&[], |bytes| bytes)
     }
 
-    /// The [bytes](Self::token_bytes) of all the tokens, joined.
-    pub fn decode(&self, ids: &[u32]) -> Vec<u8> {
-        ids.iter().flat_map(|&id| self.token_bytes(id)).copied().collect()
+    /// The bytes that a token adds to the text after the token `previous`, for decoding as tokens arrive.
+    ///
+    /// They are its [`token_bytes`](Self::token_bytes), less the space that SentencePiece puts at the start
+    /// of a text and after each marker.
+    pub fn token_bytes_after(&self, previous: Option<u32>, id: u32) -> &[u8] {
+        let is_marker = |id: u32| self.types.get(id as usize).is_some_and(|&kind| is_marker(kind));
+        let adds_space = matches!(&self.model, Model::SentencePiece(model) if model.adds_space);
+        match self.token_bytes(id) {
+            [b' ', rest @ ..] if adds_space && previous.is_none_or(is_marker) && !is_marker(id) => rest,
+            bytes => bytes,
+        }
     }
 
+    /// The text that `ids` encode, from its start.
+    pub fn decode(&self, ids: &[u32]) -> Vec<u8> {
+        let mut previous = None;
+        ids.iter().flat_map(|&id| self.token_bytes_after(previous.replace(id), id)).copied().collect()
+    }
+
+    /// The number of tokens. Every id is below it.
     pub fn vocab_size(&self) -> usize {
         self.bytes.len()
     }
 
     /// Whether a token structures the conversation, and so is no part of the text shown to a user.
     pub fn is_control(&self, id: u32) -> bool {
-        self.is_control.get(id as usize) == Some(&true)
+        self.types.get(id as usize).is_some_and(|&kind| is_control(kind))
     }
 
+    /// The token that begins a sequence, if the vocabulary has one.
     pub fn bos(&self) -> Option<u32> {
         self.bos
     }
 
+    /// The token that ends a sequence, if the vocabulary has one.
     pub fn eos(&self) -> Option<u32> {
         self.eos
     }
@@ -202,19 +250,9 @@ impl Tokenizer {
     }
 
     fn encode_plain(&self, text: &[u8], ids: &mut Vec<u32>) {
-        for chunk in text.utf8_chunks() {
-            self.encode_pieces(&self.splitters, chunk.valid(), ids);
-            self.bpe.encode(chunk.invalid(), ids);
-        }
-    }
-
-    fn encode_pieces(&self, splitters: &[Splitter], text: &str, ids: &mut Vec<u32>) {
-        if let Some((first, rest)) = splitters.split_first() {
-            first.split(text).for_each(|piece| self.encode_pieces(rest, piece, ids));
-        } else if let Some(&id) = self.whole_pieces.get(text.as_bytes()) {
-            ids.push(id);
-        } else {
-            self.bpe.encode(text.as_bytes(), ids);
+        match &self.model {
+            Model::Bpe(model) => model.encode(text, ids),
+            Model::SentencePiece(model) => model.encode(text, ids),
         }
     }
 
@@ -231,20 +269,6 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-fn pre_tokenizer(file: &ModelFile) -> Result<&'static PreTokenizer> {
-    let model: &str = file.get("tokenizer.ggml.model")?;
-    if model != "gpt2" {
-        let cause =
-            format!("the tokenizer model `{model}` is not supported (supported: gpt2, byte-level BPE)");
-        return Err(file.unsupported(cause));
-    }
-    let name: &str = file.get("tokenizer.ggml.pre")?;
-    PreTokenizer::named(name).ok_or_else(|| {
-        let supported = PreTokenizer::supported();
-        file.unsupported(format!("the pre-tokenizer `{name}` is not supported (supported: {supported})"))
-    })
-}
-
 /// Tokens that are found in text literally: the leftmost first, and the longest of those that start there.
 struct Markers {
     finder: AhoCorasick,
@@ -252,12 +276,10 @@ struct Markers {
 }
 
 impl Markers {
-    fn new(file: &ModelFile, tokens: &[String], wanted: impl Fn(usize) -> bool) -> Result<Self> {
-        let ids: Vec<u32> = (0..tokens.len())
-            .filter(|&id| wanted(id) && !tokens[id].is_empty())
-            .map(|id| id as u32)
-            .collect();
-        let texts = || ids.iter().map(|&id| &tokens[id as usize]);
+    fn new(file: &ModelFile, entries: &Entries<'_>, wanted: impl Fn(i32) -> bool) -> Result<Self> {
+        let found = entries.iter().filter(|&(_, token, kind)| wanted(kind) && !token.is_empty());
+        let ids: Vec<u32> = found.map(|(id, ..)| id).collect();
+        let texts = || ids.iter().map(|&id| &entries.tokens[id as usize]);
         if texts().map(String::len).sum::<usize>() > MAX_MARKER_BYTES {
             return Err(
                 file.invalid(format!("the added tokens are over the limit of {MAX_MARKER_BYTES} bytes"))

@@ -19,6 +19,9 @@ pub(crate) const DIGIT: &str = r"\p{N}";
 pub(crate) const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const THREE_DIGITS: &str = r"\p{N}{1,3}";
+const MINICPM5: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}+| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 pub(crate) const PRE_TOKENIZERS: &[PreTokenizer] = &[
     PreTokenizer { names: &["gpt-2"], patterns: &[GPT2], whole_pieces: false, adds_bos: false },
@@ -29,6 +32,14 @@ pub(crate) const PRE_TOKENIZERS: &[PreTokenizer] = &[
         adds_bos: true,
     },
     PreTokenizer { names: &["qwen2"], patterns: &[QWEN2], whole_pieces: false, adds_bos: false },
+    PreTokenizer { names: &["qwen35"], patterns: &[QWEN35], whole_pieces: false, adds_bos: false },
+    PreTokenizer { names: &["glm4"], patterns: &[LLAMA3], whole_pieces: true, adds_bos: false },
+    PreTokenizer {
+        names: &["minicpm5"],
+        patterns: &[THREE_DIGITS, MINICPM5],
+        whole_pieces: true,
+        adds_bos: false,
+    },
     PreTokenizer { names: &["smollm"], patterns: &[DIGIT, GPT2], whole_pieces: false, adds_bos: false },
 ];
 

@@ -6,11 +6,46 @@ use crate::{assert_refused, fixture, seeded};
 #[test]
 fn every_decoder_matches_pythons_gguf_exactly() {
     let file = ModelFile::open(fixture("formats.gguf")).unwrap();
-    for &format in Format::ALL.iter().filter(|&&format| format != Format::F32) {
+    for &format in
+        Format::ALL.iter().filter(|format| ![Format::F32, Format::Q2_0, Format::PTQ1_0].contains(format))
+    {
         let blocks = file.tensor(format.name()).unwrap();
         let decoded = file.tensor(&format!("{format}.decoded")).unwrap();
         assert_eq!((blocks.format(), blocks.shape()), (format, &[512, 2][..]));
         assert_eq!(blocks.to_f32(), bytemuck::cast_slice::<u8, f32>(decoded.bytes()), "{format}");
+    }
+}
+
+// Python's `gguf` has neither of the next two formats, so their blocks are written here as a quantiser would.
+#[test]
+fn ptq1_0_reads_the_trits_that_were_written() {
+    let trit = |weight: usize| (weight * weight / 3 + weight / 7) % 3;
+    let byte = |first: usize, stride: usize, digits: usize| {
+        let number =
+            (0..5).fold(0, |number, n| 3 * number + if n < digits { trit(first + n * stride) } else { 0 });
+        (number * 256).div_ceil(243) as u8
+    };
+    let mut block: Vec<u8> = (0..16).map(|i| byte(i, 16, 5)).collect();
+    block.extend((0..8).map(|i| byte(80 + i, 8, 5)).chain((0..2).map(|i| byte(120 + i, 2, 4))));
+    block.extend(0x3400u16.to_le_bytes());
+    let expected: Vec<f32> = (0..128).map(|weight| (trit(weight) as f32 - 1.0) / 4.0).collect();
+    assert_eq!(Tensor::new("w", &[128], Format::PTQ1_0, block).unwrap().to_f32(), expected);
+}
+
+#[test]
+fn q2_0_reads_its_codes_from_the_lowest_bits() {
+    let mut block = [0b01_01_01_01; 18];
+    block[..3].copy_from_slice(&[0x00, 0x34, 0b11_10_01_00]);
+    block[17] = 0b00_01_01_10;
+    let expected = [&[-0.25, 0.0, 0.25, 0.5][..], &[0.0; 56], &[0.25, 0.0, 0.0, -0.25]].concat();
+    assert_eq!(Tensor::new("w", &[64], Format::Q2_0, block).unwrap().to_f32(), expected);
+}
+
+#[test]
+fn zero_bytes_are_weights_of_zero() {
+    for &format in Format::ALL {
+        let zeros = Tensor::new("w", &[256], format, vec![0; format.byte_len(256).unwrap()]).unwrap();
+        assert_eq!(zeros.to_f32(), [0.0; 256], "{format}");
     }
 }
 

@@ -25,8 +25,12 @@ fn tiny() -> Writer {
 }
 
 fn tiny_bytes() -> Vec<u8> {
+    bytes_of(&tiny())
+}
+
+fn bytes_of(writer: &Writer) -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
-    tiny().write(dir.path().join("model.gguf")).unwrap();
+    writer.write(dir.path().join("model.gguf")).unwrap();
     fs::read(dir.path().join("model.gguf")).unwrap()
 }
 
@@ -100,9 +104,11 @@ fn a_file_cut_at_any_length_is_refused() {
 fn absurd_counts_are_refused_before_anything_is_allocated() {
     let huge = (1u64 << 60).to_le_bytes();
     assert_refused(open_patched("GGUF", 4, &huge), &["model.gguf", "tensor count"]);
+    assert_refused(open_patched("GGUF", 4, &100_000u64.to_le_bytes()), &["limit of 65536"]);
     assert_refused(open_patched("GGUF", 12, &huge), &["model.gguf", "key count"]);
     assert_refused(open_patched("GGUF", 20, &huge), &["key 0", "length"]);
     assert_refused(open_patched("general.architecture", 4, &huge), &["general.architecture", "length"]);
+    assert_refused(open_patched("general.architecture", 7, &[8]), &["limit of 67108864"]);
     assert_refused(open_patched("ggml.tokens", 8, &huge), &["tokenizer.ggml.tokens", "length"]);
     assert_refused(open_patched("second", 0, &[255; 4]), &["`second`", "dimensions"]);
     assert_refused(open_patched("second", 12, &huge), &["`second`", "too large"]);
@@ -113,7 +119,9 @@ fn absurd_counts_are_refused_before_anything_is_allocated() {
 fn malformed_headers_are_refused_with_the_cause() {
     assert_refused(reopen(tiny().set("", 1u8)), &["model.gguf", "key 0", "empty"]);
     assert_refused(reopen(tiny().set("general.alignment", 0u32)), &["general.alignment"]);
-    assert_refused(open_bytes(b"<!DOCTYPE html>"), &["not a GGUF"]);
+    assert_refused(open_bytes(b"<!DOCTYPE html>"), &["model.gguf", "not a GGUF", "web page"]);
+    assert_refused(open_bytes(b"\xEF\xBB\xBF\r\n<HTML>"), &["web page"]);
+    assert_refused(open_bytes(b"version https://git-lfs.github.com/spec/v1"), &["git lfs pull"]);
     assert_refused(open_patched("GGUF", 0, &[9]), &["version 9"]);
     assert_refused(open_patched("GGUF", 0, &[0, 0, 0, 3]), &["big-endian"]);
     assert_refused(open_patched("third", -5, b"first"), &["`first` appears twice"]);
@@ -122,9 +130,26 @@ fn malformed_headers_are_refused_with_the_cause() {
 
 #[test]
 fn tensor_formats_are_never_guessed() {
-    assert_refused(open_patched("second", 20, &[13]), &["model.gguf", "`second`", "Q5_K", "not supported"]);
+    assert_refused(open_patched("second", 20, &[15]), &["model.gguf", "`second`", "Q8_K", "not supported"]);
     assert_refused(open_patched("second", 20, &[200]), &["`second`", "unknown type id 200"]);
     assert_refused(open_patched("second", 20, &[0]), &["offset", "after `second` (F32"]);
+}
+
+#[test]
+fn a_forks_q2_0_with_blocks_of_128_is_refused_by_tensor_and_type() {
+    // Such a block takes 34 bytes, as 32 weights do in Q8_0. So a Q8_0 tensor is relabelled, with 4 times the width.
+    let relabelled = |writer: &Writer| {
+        let mut bytes = bytes_of(writer);
+        let shape = bytes.windows(7).position(|name| name == b"ternary").unwrap() + 7 + 4;
+        bytes[shape..shape + 8].copy_from_slice(&1024u64.to_le_bytes());
+        bytes[shape + 16] = 42;
+        open_bytes(&bytes)
+    };
+    let mut writer = Writer::new();
+    writer.add(Tensor::random("ternary", &[256, 8], Format::Q8_0, 1.0, 1).unwrap());
+    assert_refused(relabelled(&writer), &["model.gguf", "`ternary` (Q2_0)", "cut off"]);
+    writer.add(Tensor::random("wide", &[256, 8], Format::F32, 1.0, 1).unwrap());
+    assert_refused(relabelled(&writer), &["model.gguf", "offset", "after `ternary` (Q2_0"]);
 }
 
 fn write_shards(dir: &Path, stem: &OsStr) -> Vec<PathBuf> {

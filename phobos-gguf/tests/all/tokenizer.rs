@@ -3,15 +3,34 @@ use std::sync::LazyLock;
 
 use phobos_gguf::{ModelFile, Tokenizer, Value, Writer};
 use proptest::prelude::*;
+use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use crate::folder::{Folder, tokenizer_fixture};
 use crate::{assert_refused, folder_from, reopen, seeded};
 
-const PRE_TOKENIZERS: [&str; 4] = ["gpt-2", "smollm", "llama-bpe", "qwen2"];
+/// Those that a folder can be recognised as. Nothing in `glm4`'s tells it from `llama-bpe`.
+const PRE_TOKENIZERS: [&str; 6] = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "minicpm5"];
 
-static TOKENIZERS: LazyLock<[Tokenizer; 4]> =
+static TOKENIZERS: LazyLock<[Tokenizer; 6]> =
     LazyLock::new(|| PRE_TOKENIZERS.map(|name| Folder::new(name).tokenizer()));
+static SENTENCEPIECE: LazyLock<Tokenizer> = LazyLock::new(|| built(&sentencepiece()));
+
+fn sentencepiece() -> Writer {
+    let model = &tokenizer_fixture()["sentencepiece"];
+    let mut writer = Writer::new();
+    writer
+        .set("tokenizer.ggml.model", "llama")
+        .set("tokenizer.ggml.tokens", Vec::<String>::deserialize(&model["tokens"]).unwrap())
+        .set("tokenizer.ggml.token_type", Vec::<i32>::deserialize(&model["types"]).unwrap())
+        .set("tokenizer.ggml.scores", Vec::<f32>::deserialize(&model["scores"]).unwrap())
+        .set("tokenizer.ggml.bos_token_id", 1u32);
+    writer
+}
+
+fn built(writer: &Writer) -> Tokenizer {
+    Tokenizer::new(&reopen(writer).unwrap()).unwrap()
+}
 
 fn assert_ids(tokenizer: &Tokenizer, texts: &Json, ids: &Json) {
     for (index, text) in texts.as_array().unwrap().iter().enumerate() {
@@ -41,17 +60,56 @@ fn smollm2_matches_pythons_tokenizers() {
 }
 
 #[test]
-fn gpt2_matches_llama_cpps_expected_ids() {
-    let Some(shared) = folder_from("PHOBOS_TEST_SHARED") else { return };
-    let path = shared.join("public/vocab/ggml-vocab-gpt-2.gguf");
-    let tokenizer = Tokenizer::new(&ModelFile::open(&path).unwrap()).unwrap();
-    let [texts, lines] =
-        ["inp", "out"].map(|kind| fs::read_to_string(path.with_added_extension(kind)).unwrap());
-    assert!(lines.lines().count() > 40);
-    for (text, line) in texts.split("\n__ggml_vocab_test__\n").zip(lines.lines()) {
-        let ids: Vec<u32> = line.split_whitespace().map(|id| id.parse().unwrap()).collect();
-        assert_eq!(tokenizer.encode(text), ids, "{text:?}");
+fn every_model_that_llama_cpp_has_matches_it() {
+    let fixture = tokenizer_fixture();
+    let mut expected = fixture["llama.cpp"].clone();
+    // GLM-4 takes whole pieces, which that build of llama.cpp does not know. One text shows it.
+    let whole = fixture["texts"].as_array().unwrap().iter().position(|text| text == "xx").unwrap();
+    expected["glm4"][whole] = json!([fixture["model"]["vocab"]["xx"]]);
+
+    let file = Folder::new("gpt-2").open().unwrap();
+    for name in ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "glm4"] {
+        let tokenizer = built(Writer::from(&file).set("tokenizer.ggml.pre", name));
+        assert_ids(&tokenizer, &fixture["texts"], &expected[name]);
     }
+    assert_ids(&SENTENCEPIECE, &fixture["texts"], &expected["sentencepiece"]);
+}
+
+#[test]
+fn real_vocabularies_give_llama_cpps_expected_ids() {
+    let Some(shared) = folder_from("PHOBOS_TEST_SHARED") else { return };
+    for name in ["gpt-2", "llama-spm"] {
+        let path = shared.join(format!("public/vocab/ggml-vocab-{name}.gguf"));
+        let tokenizer = Tokenizer::new(&ModelFile::open(&path).unwrap()).unwrap();
+        let [texts, lines] =
+            ["inp", "out"].map(|kind| fs::read_to_string(path.with_added_extension(kind)).unwrap());
+        assert!(lines.lines().count() > 40);
+        for (text, line) in texts.split("\n__ggml_vocab_test__\n").zip(lines.lines()) {
+            let ids: Vec<u32> = line.split_whitespace().map(|id| id.parse().unwrap()).collect();
+            assert_eq!(tokenizer.encode(text), ids, "{name}: {text:?}");
+            assert_eq!(tokenizer.decode(&ids), text.as_bytes(), "{name}");
+        }
+    }
+}
+
+#[test]
+fn sentencepiece_hides_only_the_spaces_that_it_added() {
+    let ids = SENTENCEPIECE.encode_with_control("the cat<s> the");
+    let spelled: Vec<u8> = ids.iter().flat_map(|&id| SENTENCEPIECE.token_bytes(id)).copied().collect();
+    assert_eq!(spelled, b" the cat<s>  the");
+    assert_eq!(SENTENCEPIECE.decode(&ids), b"the cat<s> the");
+    assert!(SENTENCEPIECE.add_bos());
+
+    let bare = built(sentencepiece().set("tokenizer.ggml.add_space_prefix", false));
+    assert_eq!(bare.encode(" the cat"), SENTENCEPIECE.encode("the cat"));
+    assert_eq!(bare.decode(&bare.encode(" the cat")), b" the cat");
+}
+
+#[test]
+fn sentencepiece_spells_an_unknown_character_in_byte_tokens() {
+    let ids = SENTENCEPIECE.encode("😊<0x41>");
+    assert_eq!(ids[1..5], [0xF0, 0x9F, 0x98, 0x8A].map(|byte| 3 + byte));
+    assert_eq!(SENTENCEPIECE.decode(&ids), "😊<0x41>".as_bytes());
 }
 
 #[test]
@@ -79,7 +137,7 @@ fn merging_never_reaches_a_control_token() {
 #[test]
 fn megabyte_runs_round_trip_on_a_small_stack() {
     let run = || {
-        for tokenizer in &TOKENIZERS[1..3] {
+        for tokenizer in [&TOKENIZERS[1], &TOKENIZERS[2], &SENTENCEPIECE] {
             for unit in ["q", " ", "\n", "the", "1", " \n"] {
                 let text = unit.repeat((1 << 20) / unit.len());
                 assert!(tokenizer.decode(&tokenizer.encode(&text)) == text.as_bytes(), "{unit:?}");
@@ -91,7 +149,7 @@ fn megabyte_runs_round_trip_on_a_small_stack() {
 
 #[test]
 fn half_a_character_and_nul_become_byte_tokens() {
-    for tokenizer in &*TOKENIZERS {
+    for tokenizer in TOKENIZERS.iter().chain([&*SENTENCEPIECE]) {
         for bytes in [&b"\xE2\x82"[..], b"a\0b", b"the\xE2\x82 cat\xFF"] {
             assert_eq!(tokenizer.decode(&tokenizer.encode(bytes)), bytes);
         }
@@ -114,6 +172,8 @@ fn an_unknown_or_inconsistent_vocabulary_is_refused_by_name() {
             &["model.gguf", cause],
         );
     }
+    let few_scores = reopen(sentencepiece().set("tokenizer.ggml.scores", vec![0f32])).unwrap();
+    assert_refused(Tokenizer::new(&few_scores), &["model.gguf", "`tokenizer.ggml.scores` has 1"]);
 }
 
 proptest! {
@@ -121,7 +181,8 @@ proptest! {
 
     #[test]
     fn any_bytes_round_trip(bytes in any::<Vec<u8>>(), text in r"(\PC|\s|the|<s>|<think>|'s|[0-9]){0,40}") {
-        for tokenizer in &*TOKENIZERS {
+        prop_assume!(!text.contains('\u{2581}'));
+        for tokenizer in TOKENIZERS.iter().chain([&*SENTENCEPIECE]) {
             for input in [&bytes, text.as_bytes()] {
                 prop_assert_eq!(tokenizer.decode(&tokenizer.encode(input)), input);
                 prop_assert_eq!(tokenizer.decode(&tokenizer.encode_with_control(input)), input);

@@ -2,13 +2,13 @@
 
 use super::builtins::usage_among;
 use super::types::arranged;
-use super::value::Val;
+use super::value::{Ty, Val};
 use super::{Elaborator, Result};
 use crate::contract::GRID_STATE;
 use crate::ir::{Access, Address, Atomic, Base, LANES, Op, Order, Scalar, Shuffle, Value};
 use crate::{Contract, Dim, Feature, Parameter, ParameterKind};
 
-pub(super) const USAGE: [&str; 48] = [
+pub(super) const USAGE: [&str; 49] = [
     "load<read_only | stream | relaxed | acquire>(view), where the option may be left out",
     "store<relaxed | release>(view, value), where the option may be left out",
     "atomic_add<order>(element, value)",
@@ -58,6 +58,7 @@ pub(super) const USAGE: [&str; 48] = [
     "release_registers(count)",
     "wait_for_previous()",
     "allow_next()",
+    "run_stage(stage, shared words, [thread, warp, block x, y, z, blocks x, y, z]), as the condition of an `if`",
 ];
 
 const ATOMICS: [(&str, Atomic); 8] = [
@@ -246,6 +247,11 @@ impl<'p> Elaborator<'p, '_> {
                 }
                 return self.act(Op::Barrier { id, threads }, &[]);
             }
+            ("run_stage", [stage, words, context]) => return self.run_stage(stage, words, context),
+            ("wait_for_previous", []) if self.program.switches.stage => {
+                return self.act(Op::WaitForPrevious, &[]);
+            }
+            ("allow_next", []) if self.program.switches.stage => return Ok(Some(Val::Nothing)),
             // Where launches cannot overlap, the previous one has always finished.
             ("wait_for_previous" | "allow_next", []) if !self.ir.chip().has(Feature::DependentLaunch) => {
                 return Ok(Some(Val::Nothing));
@@ -280,6 +286,17 @@ impl<'p> Elaborator<'p, '_> {
             _ => return Ok(None),
         };
         Ok(Some(Val::Run(result)))
+    }
+
+    fn run_stage(&mut self, stage: &Val<'p>, words: &Val<'p>, context: &Val<'p>) -> Result<Option<Val<'p>>> {
+        if self.program.stages.is_empty() {
+            return self.fail("this kernel was given no stages to run");
+        }
+        let (words, context) = (self.address_arg(words, true)?, self.read(context)?);
+        let context = self.coerce(&context, &Ty::Vec(Ty::Run(Scalar::I32.into()).into(), 8))?;
+        let args =
+            [vec![words.offset, self.scalar_arg(stage, Scalar::I32)?], self.scalars(&context)?].concat();
+        Ok(Some(Val::Run(self.per_thread(Op::RunStage(words.place), &args, Scalar::Bool, 1)[0])))
     }
 
     /// Shuffles any scalar or vector, in as few words as hold it.
@@ -403,8 +420,7 @@ impl<'p> Elaborator<'p, '_> {
                     }
                 };
                 let sums = self.read(sums)?;
-                let sums = self
-                    .coerce(&sums, &super::value::Ty::Vec(super::value::Ty::Run(summed.into()).into(), 4))?;
+                let sums = self.coerce(&sums, &Ty::Vec(Ty::Run(summed.into()).into(), 4))?;
                 let sums = self.scalars(&sums)?;
                 let results = self.ir.mma(element, &a, &b, &sums);
                 self.mark_per_thread(&results);

@@ -88,6 +88,7 @@ fn elaborate<'p, T>(
         constants: Vec::new(),
         switches: program.switches,
         tally: ir::Tally::default(),
+        variables: Vec::new(),
         sources: program.sources.clone(),
         span: source.name.span,
     };

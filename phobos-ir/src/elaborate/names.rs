@@ -5,6 +5,7 @@ use super::value::{Scope, Ty, Val};
 use super::{Elaborator, Result, builtins};
 use crate::Feature;
 use crate::ir::{Context, LANES, Scalar};
+use crate::passes::fusion;
 use crate::program::{STANDARD_LIBRARY, Setting};
 use crate::syntax::ast::Item;
 use crate::syntax::hints;
@@ -159,13 +160,14 @@ impl<'p> Elaborator<'p, '_> {
 
     fn chip_member(&self, name: &str) -> Option<Val<'p>> {
         let chip = self.ir.chip();
+        let withheld = |feature| self.program.switches.stage && fusion::WITHHELD.contains(feature);
         match name {
             "block_shared_bytes" => Some(Val::Int(chip.block_shared_bytes().into())),
             "sm_shared_bytes" => Some(Val::Int(chip.sm_shared_bytes().into())),
             _ => Feature::NAMED
                 .iter()
                 .find(|(known, _)| *known == name)
-                .map(|&(_, has)| Val::Bool(chip.has(has))),
+                .map(|(_, feature)| Val::Bool(chip.has(*feature) && !withheld(feature))),
         }
     }
 

@@ -22,13 +22,17 @@ impl<'p> Elaborator<'p, '_> {
     fn statement(&mut self, statement: &'p StatementKind, scope: &mut Scope<'p>) -> Result<Flow> {
         match statement {
             StatementKind::Let(binding) => {
-                scope.bind(&binding.name.text, self.initial_value(binding, scope)?)
+                let value = self.initial_value(binding, scope)?;
+                self.note_variable(&binding.name, &value);
+                scope.bind(&binding.name.text, value);
             }
             StatementKind::Const(binding) => scope.bind(&binding.name.text, self.constant(binding, scope)?),
             StatementKind::Var(binding) => {
                 let value = self.initial_value(binding, scope)?;
                 let value = self.at(binding.value.span, |this| this.operand(&value))?;
-                scope.bind(&binding.name.text, self.variable(&binding.name.text, &value)?);
+                let place = self.variable(&binding.name.text, &value)?;
+                self.note_variable(&binding.name, &place);
+                scope.bind(&binding.name.text, place);
             }
             StatementKind::Shared { name, ty } => scope.bind(&name.text, self.shared(&name.text, ty, scope)?),
             StatementKind::Function(function) => {
@@ -158,6 +162,7 @@ impl<'p> Elaborator<'p, '_> {
         let bounds = self.range_bounds(range, scope)?;
         let turn = |this: &mut Self, index: Val<'p>| {
             let mut scope = scope.clone();
+            this.note_variable(&range.index, &index);
             scope.bind(&range.index.text, index);
             this.block(body, scope)
         };

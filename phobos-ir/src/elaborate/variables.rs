@@ -4,7 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use super::value::{Ty, Val};
 use super::{Elaborator, Result};
-use crate::ir::{Context, Handle, Local, Op, Value};
+use crate::ir::{Context, Handle, Holder, Local, Op, Value, Variable};
+use crate::syntax::ast::Name;
+
+/// A longer vector has no place in a trace.
+const MAX_TRACED_ITEMS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Variables {
@@ -146,6 +150,26 @@ impl<'p> Elaborator<'p, '_> {
             }
             _ => self.fail("a `let`, a constant or a parameter cannot be assigned to; declare it with `var`"),
         }
+    }
+
+    /// Notes for traces where a name is held, if it is a number, a tile or a vector at run time.
+    pub(super) fn note_variable(&mut self, name: &Name, value: &Val<'p>) {
+        if !self.ir.kernel.switches.line_info || self.is_standard(name.span) {
+            return;
+        }
+        let (mut holders, mut pending) = (Vec::new(), vec![value]);
+        while let Some(part) = pending.pop() {
+            match part {
+                &Val::Run(value) => holders.push(Holder::Value(value)),
+                &Val::Slot(local) => holders.push(Holder::Local(local)),
+                Val::Vec(items) if holders.len() + items.len() <= MAX_TRACED_ITEMS => {
+                    pending.extend(items.iter().rev())
+                }
+                _ => return,
+            }
+        }
+        let variable = Variable { name: name.text.clone(), span: name.span, holders, layout: None };
+        self.ir.kernel.variables.push(variable);
     }
 
     /// A `var` that starts as `value`.

@@ -253,7 +253,9 @@ impl<'p> Elaborator<'p, '_> {
     fn access(&self, view: &View, explicit: Explicit) -> Result<Access> {
         match (explicit, view.origin.place.base) {
             (None | Some(Access::Plain), _) => Ok(Access::Plain),
-            (Some(_), Base::Shared(_)) => self.fail("shared memory takes no cache or ordering option"),
+            (Some(Access::ReadOnly | Access::Stream), Base::Shared(_)) => {
+                self.fail("shared memory takes no cache option")
+            }
             (Some(access), _) => Ok(access),
         }
     }

@@ -24,6 +24,7 @@ pub use report::Tally;
 pub use types::{Scalar, Shape, Type};
 pub use verify::{Level, verify};
 
+use crate::layout::Layout;
 use crate::{Contract, Sources, Span};
 
 /// Threads in a warp.
@@ -68,6 +69,23 @@ pub struct SharedInfo {
     pub span: Span,
 }
 
+/// Where a name of the source is held, so that a trace can show it. No pass keeps a value alive for this.
+#[derive(Clone, Debug)]
+pub struct Variable {
+    pub(crate) name: String,
+    /// Its declaration. Code that is inlined or unrolled gives several variables with one span.
+    pub(crate) span: Span,
+    /// One for each item of a vector. A tile has one until it is lowered, and then one for each register.
+    pub(crate) holders: Vec<Holder>,
+    pub(crate) layout: Option<Layout>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Holder {
+    Value(Value),
+    Local(Local),
+}
+
 /// A read-only tensor in global memory, which is part of the kernel's code.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Constant {
@@ -83,6 +101,8 @@ pub struct Switches {
     pub no_pipelining: bool,
     pub no_barrier_elision: bool,
     pub no_shared_reuse: bool,
+    /// It will be a stage of a fused kernel.
+    pub stage: bool,
 }
 
 /// What a kernel's attributes ask for, beyond its [`Contract`].
@@ -110,6 +130,8 @@ pub struct Kernel {
     pub constants: Vec<Constant>,
     pub switches: Switches,
     pub tally: Tally,
+    /// Empty without `line_info`.
+    pub variables: Vec<Variable>,
     pub sources: Arc<Sources>,
     /// The kernel's name in its source.
     pub span: Span,

@@ -177,6 +177,10 @@ pub enum Op {
     WaitForPrevious,
     /// Lets the next launch start, once every block has said so or ended.
     AllowNext,
+    /// `shared offset, i32 stage, thread, warp, block x, y, z, blocks x, y, z -> bool`: runs one block of a stage,
+    /// whose parameters are the words at the place. The `If` on its result holds what the stage does in place
+    /// of `WaitForPrevious`. Fusion replaces both.
+    RunStage(Place),
 
     /// `T.. ->`: writes a line of these texts, with an `i64`, `u64` or `f64` between each two.
     Print(Vec<String>),
@@ -300,6 +304,8 @@ pub enum Base {
     Constant(usize),
     /// Any tensor that the contract's table parameter of this index lists. The offset is a whole address.
     Entry(usize),
+    /// Any global memory, as the stages of a fused kernel reach it. The offset is a whole address.
+    Anywhere,
 }
 
 /// The part of an address that is known at compile time.
@@ -339,7 +345,7 @@ pub enum Major {
     Mn { panel_bytes: u32 },
 }
 
-/// How a load or store meets the caches and other threads. Shared memory takes only `Plain`.
+/// How a load or store meets the caches and other threads. Shared memory takes `Plain` and `Ordered`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
     Plain,
@@ -348,8 +354,8 @@ pub enum Access {
     /// As `ReadOnly`, for data that is read once: it takes no room in L1. The compiler leaves the load
     /// where it is written, so it can be issued well ahead of its use.
     Stream,
-    /// Goes to L2, where every block sees it; `Acquire` and `Release` also order other accesses.
-    /// The compiler neither moves nor drops it.
+    /// Goes to L2, where every block sees it; `Acquire` and `Release` also order other accesses. In shared
+    /// memory the scope is the block. The compiler neither moves nor drops it.
     Ordered(Order),
 }
 
@@ -440,7 +446,7 @@ impl Base {
     /// The type of an offset from this base.
     pub fn offset_type(self) -> Scalar {
         match self {
-            Base::Tensor(_) | Base::Constant(_) | Base::Entry(_) => Scalar::I64,
+            Base::Tensor(_) | Base::Constant(_) | Base::Entry(_) | Base::Anywhere => Scalar::I64,
             Base::Shared(_) => Scalar::I32,
         }
     }

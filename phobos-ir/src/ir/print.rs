@@ -4,13 +4,23 @@
 //! so the text depends on what a kernel does and not on how it was built.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt::{self, Display, Formatter};
+use std::fmt::{self, Display, Formatter, Write};
 
 use super::*;
 use crate::{Dim, ParameterKind};
 
 impl Display for Kernel {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.print(f).map(drop)
+    }
+}
+
+/// What a printed line came from: its place in the source, and the instruction if the line starts one.
+pub(crate) type Origin<'k> = (Span, Option<&'k Inst>);
+
+impl Kernel {
+    /// Writes the text, and gives the origin of each of its lines.
+    pub(crate) fn print(&self, f: &mut dyn Write) -> Result<Vec<Origin<'_>>, fmt::Error> {
         let contract = &self.contract;
         let size = |dim: &Dim| match *dim {
             Dim::Fixed(size) => size.to_string(),
@@ -35,27 +45,31 @@ impl Display for Kernel {
         let (name, parameters) = (&contract.name, list(parameters));
         writeln!(f, "kernel {name}({parameters}) on {}, {} threads {{", contract.chip, contract.threads)?;
 
-        let mut printer = Printer { kernel: self, numbers: HashMap::new() };
+        let mut printer = Printer { kernel: self, numbers: HashMap::new(), origins: vec![(self.span, None)] };
         let mut used = BTreeSet::new();
         walk(&self.body, &mut |inst| used.extend(inst.op.buffers()));
         for buffer in used {
-            let SharedInfo { bytes, offset, .. } = self.shared[buffer];
+            let SharedInfo { bytes, offset, span, .. } = self.shared[buffer];
+            printer.origins.push((span, None));
             writeln!(f, "  shared {}: {bytes} bytes at {offset}", printer.base(Base::Shared(buffer)))?;
         }
         printer.block(f, &self.body, 1)?;
-        writeln!(f, "}}")
+        printer.origins.push((self.span, None));
+        writeln!(f, "}}").map(|()| printer.origins)
     }
 }
 
 struct Printer<'k> {
     kernel: &'k Kernel,
     numbers: HashMap<Value, usize>,
+    origins: Vec<Origin<'k>>,
 }
 
-impl Printer<'_> {
-    fn block(&mut self, f: &mut Formatter<'_>, block: &[Inst], depth: usize) -> fmt::Result {
+impl<'k> Printer<'k> {
+    fn block(&mut self, f: &mut dyn Write, block: &'k [Inst], depth: usize) -> fmt::Result {
         let indent = "  ".repeat(depth);
         for inst in block.iter().filter(|inst| !matches!(inst.op, Op::Const(_))) {
+            self.origins.push((inst.span, Some(inst)));
             f.write_str(&indent)?;
             if let Some(&first) = inst.results.first() {
                 let results = list(inst.results.iter().map(|&result| self.value(result)));
@@ -69,6 +83,7 @@ impl Printer<'_> {
                 if index == 0 || !inner.is_empty() {
                     f.write_str(if index == 0 { " {\n" } else { " else {\n" })?;
                     self.block(f, inner, depth + 1)?;
+                    self.origins.push((inst.span, None));
                     write!(f, "{indent}}}")?;
                 }
             }
@@ -98,6 +113,7 @@ impl Printer<'_> {
         match base {
             Base::Tensor(index) => self.kernel.contract.tensor_name(index).to_owned(),
             Base::Entry(index) => format!("*{}", self.kernel.contract.parameters[index].name),
+            Base::Anywhere => "*".to_owned(),
             Base::Constant(index) => format!("constant{index}"),
             Base::Shared(buffer) => format!("@{}.{}", self.kernel.shared[buffer].name, buffer.index()),
         }

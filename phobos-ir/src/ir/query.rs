@@ -1,7 +1,7 @@
 //! Questions that passes ask of any op or value.
 
-use super::{Base, Inst, Kernel, Local, Map, Op, Place, Shared, Value, ValueInfo};
-use crate::{Span, TensorMap};
+use super::{Base, Holder, Inst, Kernel, Local, Map, Op, Place, Shared, Type, Value, ValueInfo};
+use crate::{Dim, Parameter, ParameterKind, Span, TensorMap};
 
 impl Op {
     /// The places that the op names, in the order of their offsets among its args.
@@ -12,7 +12,9 @@ impl Op {
                 [Some(place), None, None]
             }
             MbarrierInit(place) | MbarrierArrive(place) | MbarrierTryWait(place) => [Some(place), None, None],
-            LoadMatrix { from: place, .. } | StoreMatrix { to: place, .. } => [Some(place), None, None],
+            LoadMatrix { from: place, .. } | StoreMatrix { to: place, .. } | RunStage(place) => {
+                [Some(place), None, None]
+            }
             Wgmma { a, b, .. } => [a.map(|a| a.place), Some(b.place), None],
             LoadBox { to, mbarrier, .. } => [Some(to), Some(mbarrier), None],
             StoreBox { from, .. } => [Some(from), None, None],
@@ -93,6 +95,28 @@ impl Kernel {
             maps.len() - 1
         });
         Map { index, tensor }
+    }
+
+    /// Whether a tensor's constant extents show that any offset from this place fits an `i32`.
+    pub fn is_near(&self, place: Place) -> bool {
+        let Base::Tensor(index) = place.base else { return false };
+        let Some(Parameter { element, kind: ParameterKind::Tensor { dims, row_stride: None, .. }, .. }) =
+            self.contract.parameters.get(index)
+        else {
+            return false;
+        };
+        let bytes = dims.iter().try_fold(element.bytes() as i32, |bytes, dim| match *dim {
+            Dim::Fixed(size) => bytes.checked_mul(size as i32),
+            _ => None,
+        });
+        bytes.is_some_and(|bytes| (0..bytes.into()).contains(&place.displacement))
+    }
+
+    pub(crate) fn type_held(&self, holder: Holder) -> Type {
+        match holder {
+            Holder::Value(value) => self.values[value].ty,
+            Holder::Local(local) => self.locals[local].ty,
+        }
     }
 
     /// Whether an instruction takes or gives a tile.

@@ -141,6 +141,7 @@ impl Verifier<'_> {
                     let kind = self.kernel.contract.parameters.get(index).map(|parameter| &parameter.kind);
                     require(matches!(kind, Some(ParameterKind::Table { .. })), "names no table")?;
                 }
+                Base::Anywhere => {}
                 Base::Constant(index) => require(index < self.kernel.constants.len(), "names no constant")?,
                 Base::Shared(buffer) => {
                     require(buffer.index() < self.kernel.shared.len(), "names no buffer")?;
@@ -158,10 +159,9 @@ impl Verifier<'_> {
         }
         let shared = |place: &Place| matches!(place.base, Base::Shared(_));
         let fits = match op {
-            Op::Load(place, access) => !shared(place) || *access == Access::Plain,
+            Op::Load(place, Access::ReadOnly | Access::Stream) => !shared(place),
             Op::Store(_, Access::ReadOnly | Access::Stream) => false,
-            Op::Store(place, access) => !shared(place) || *access == Access::Plain,
-            Op::Atomic(..) | Op::TileLoad(_) | Op::TileStore(_) => true,
+            Op::Load(..) | Op::Store(..) | Op::Atomic(..) | Op::TileLoad(_) | Op::TileStore(_) => true,
             Op::Prefetch(place) => !shared(place),
             Op::CopyAsync { to, from, .. } => shared(to) && !shared(from),
             Op::CopyBulk { to, from, mbarrier, .. } => shared(to) && !shared(from) && shared(mbarrier),
@@ -213,6 +213,7 @@ impl Verifier<'_> {
                 Some(*at) == offset && supported && operands.len() == count && all(operands, *ty)
             }
             (Op::Prefetch(_), [I64], []) => true,
+            (Op::RunStage(_), _, [Bool]) => args == [I32; 10],
             (Op::Shuffle(_), [a, I32], [ty]) => a == ty && ty.bytes() == 4,
             (Op::Ballot, [Bool], [U32]) | (Op::Elect, [], [Bool]) => true,
             (Op::Barrier { id, threads }, [], []) => *id < 16 && (1..=contract.threads).contains(threads),

@@ -1,6 +1,6 @@
 //! Refuses an op that the chip lacks, since LLVM would abort on it.
 
-use crate::ir::{Kernel, walk};
+use crate::ir::{Kernel, Op, walk};
 use crate::{Diagnostic, Feature};
 
 pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
@@ -8,6 +8,8 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     let mut first = None;
     walk(&kernel.body, &mut |inst| {
         let lacking = inst.op.needs(inst.args.len()).filter(|&feature| !chip.has(feature));
+        // Fusion turns a stage's wait into other code.
+        let lacking = lacking.filter(|_| !(kernel.switches.stage && inst.op == Op::WaitForPrevious));
         first = first.or(lacking.map(|feature| (feature, inst.span)));
     });
     let Some((feature, span)) = first else { return Ok(()) };

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use crate::Diagnostic;
-use crate::ir::{Block, Kernel, Local, Op, Value, walk};
+use crate::ir::{Block, Holder, Kernel, Local, Op, Value, walk};
 
 pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     let mut sets = HashMap::new();
@@ -17,13 +17,23 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
             *sets.entry(local).or_default() += 1;
         }
     });
-    Forwarder { sets, visible: HashMap::new(), renamed: HashMap::new() }.block(&mut kernel.body);
+    let mut forwarder = Forwarder { sets, ..Default::default() };
+    forwarder.block(&mut kernel.body);
+    for holder in kernel.variables.iter_mut().flat_map(|variable| &mut variable.holders) {
+        let successor = match holder {
+            Holder::Local(local) => forwarder.replaced.get(local),
+            Holder::Value(value) => forwarder.renamed.get(value),
+        };
+        *holder = successor.map_or(*holder, |&value| Holder::Value(value));
+    }
     Ok(())
 }
 
+#[derive(Default)]
 struct Forwarder {
     sets: HashMap<Local, u32>,
     visible: HashMap<Local, Value>,
+    replaced: HashMap<Local, Value>,
     renamed: HashMap<Value, Value>,
 }
 
@@ -35,6 +45,7 @@ impl Forwarder {
             match inst.op {
                 Op::Set(local) if self.sets.get(&local) == Some(&1) => {
                     self.visible.insert(local, inst.args[0]);
+                    self.replaced.insert(local, inst.args[0]);
                     set_here.push(local);
                 }
                 Op::Get(local) => {

@@ -7,6 +7,7 @@ mod contract;
 mod dead_code;
 mod forward;
 mod fragments;
+pub(crate) mod fusion;
 mod shared_memory;
 pub(crate) mod size;
 mod tiles;
@@ -34,6 +35,15 @@ const PASSES: &[(&str, Pass)] = &[
 
 /// Runs every pass, in order.
 pub fn run(kernel: &mut Kernel, chip: Chip) -> Result<(), Diagnostic> {
+    run_watched(kernel, chip, |_, _| {})
+}
+
+/// As [`run`], and shows `watch` the kernel after each pass, with the pass's name.
+pub(crate) fn run_watched(
+    kernel: &mut Kernel,
+    chip: Chip,
+    mut watch: impl FnMut(&'static str, &Kernel),
+) -> Result<(), Diagnostic> {
     kernel.contract.chip = chip;
     if kernel.switches.no_pipelining {
         kernel.attributes.pipeline_depth = Some(1);
@@ -41,6 +51,7 @@ pub fn run(kernel: &mut Kernel, chip: Chip) -> Result<(), Diagnostic> {
     let print = env::PRINT_PHASES.flag(false);
     for (name, pass) in PASSES {
         pass(kernel)?;
+        watch(name, kernel);
         if print {
             log::info!("after {name}:\n{kernel}");
         }

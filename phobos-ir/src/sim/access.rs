@@ -36,6 +36,17 @@ pub(super) struct Located {
 }
 
 impl Located {
+    /// How far an address is from the start of the tensor or buffer.
+    fn offset(&self, at: usize) -> isize {
+        at.wrapping_sub(self.window.start) as isize
+    }
+
+    /// A fault of the first of `lanes`, at this address.
+    #[cold]
+    pub fn fault(&self, at: usize, lanes: Mask, cause: String) -> Box<Fault> {
+        Box::new(Fault { byte: Some((self.base, self.offset(at))), ..*Fault::new(lanes, cause) })
+    }
+
     /// The addresses of `lanes`, each with the run of neighbours that share it.
     #[inline]
     pub fn runs(&self, lanes: Mask) -> impl Iterator<Item = (usize, Mask)> {
@@ -100,7 +111,7 @@ impl Turn<'_, '_> {
             Base::Tensor(index) => self.grid.tensors[index],
             Base::Constant(index) => self.grid.constant(index),
             // Only an address tells which of a table's tensors is meant.
-            Base::Entry(_) => Window::default(),
+            Base::Entry(_) | Base::Anywhere => Window::default(),
             Base::Shared(buffer) => {
                 let buffer = &self.grid.program.kernel.shared[buffer];
                 let (start, bytes) = (buffer.offset as usize, buffer.bytes as usize);
@@ -114,13 +125,14 @@ impl Turn<'_, '_> {
         match base {
             Base::Tensor(index) => format!("`{}`", kernel.contract.tensor_name(index)),
             Base::Entry(index) => format!("a tensor of `{}`", kernel.contract.parameters[index].name),
+            Base::Anywhere => "an allocation".to_owned(),
             Base::Constant(_) => "a constant".to_owned(),
             Base::Shared(buffer) => format!("shared `{}`", kernel.shared[buffer].name),
         }
     }
 
     pub fn describe(&self, target: &Located, at: usize) -> String {
-        format!("byte {} of {}", at.wrapping_sub(target.window.start) as isize, self.name(target.base))
+        format!("byte {} of {}", target.offset(at), self.name(target.base))
     }
 
     /// Checks that `lanes` each address `bytes` inside the tensor or buffer, at a multiple of `alignment`.
@@ -134,9 +146,9 @@ impl Turn<'_, '_> {
     ) -> Outcome<Located> {
         let (mut window, file) = (self.window(place.base), &self.warp.registers);
         let offsets = match place.base {
-            Base::Tensor(_) | Base::Constant(_) | Base::Entry(_) => {
+            Base::Tensor(_) | Base::Constant(_) | Base::Entry(_) | Base::Anywhere => {
                 let (offsets, mut start) = (i64::read(file, offset), 0);
-                if let (Base::Entry(_), Some(lane)) = (place.base, lanes_of(lanes).next()) {
+                if let (Base::Entry(_) | Base::Anywhere, Some(lane)) = (place.base, lanes_of(lanes).next()) {
                     (window, start) = self.grid.entry(offsets[lane].wrapping_add(place.displacement));
                 }
                 each(|lane| offsets[lane].wrapping_add(place.displacement.wrapping_sub(start)))
@@ -158,7 +170,7 @@ impl Turn<'_, '_> {
                     true => format!("overrun: {what}, which has {} bytes", window.bytes),
                     false => format!("misaligned access: {what} must start at a multiple of {alignment}"),
                 };
-                Err(Fault::new(1 << lane, cause))
+                Err(located.fault(at[lane], 1 << lane, cause))
             }
         }
     }
@@ -173,12 +185,12 @@ impl Turn<'_, '_> {
             Hazard::NotReadOnly => format!("{what} as read-only, but it is written while the kernel runs"),
             Hazard::Unfenced => format!("{what} with no async fence since an ordinary write"),
         };
-        Box::new(Fault { earlier: Some((hazard, earlier)), ..*Fault::new(by.lanes, cause) })
+        Box::new(Fault { earlier: Some((hazard, earlier)), ..*target.fault(at, by.lanes, cause) })
     }
 
     #[cold]
     fn unwritten(&self, target: &Located, at: usize, lanes: Mask) -> Box<Fault> {
-        Fault::new(lanes, format!("reads unwritten memory at {}", self.describe(target, at)))
+        target.fault(at, lanes, format!("reads unwritten memory at {}", self.describe(target, at)))
     }
 
     pub fn accessor(&self, lanes: Mask, stamp: Stamp) -> Accessor<'_> {
@@ -189,9 +201,17 @@ impl Turn<'_, '_> {
         window.allocation.map_or(&self.block.shared, |index| &self.grid.memory[index].storage)
     }
 
+    #[inline(always)]
+    fn trace(&mut self, target: &Located, at: usize, bytes: usize, wrote: bool) {
+        if let Some(recorder) = &mut self.grid.recorder {
+            recorder.touch(target.base, at - target.window.start, bytes, wrote);
+        }
+    }
+
     /// Checks a read by `lanes` for races, and records it.
     #[inline(always)]
     fn note_read(&mut self, from: &Located, at: usize, bytes: usize, lanes: Mask, stamp: Stamp) -> Outcome {
+        self.trace(from, at, bytes, false);
         if !from.window.may_race {
             return Ok(());
         }
@@ -220,6 +240,7 @@ impl Turn<'_, '_> {
         lanes: Mask,
         stamp: Stamp,
     ) -> Outcome {
+        self.trace(to, at, new.len(), true);
         let by = Accessor { view: &self.warp.view, history: self.grid.history, lanes, stamp };
         let (storage, bytes) = (storage!(self, to.window), new.len());
         let old = &mut storage.bytes[at..at + bytes];
@@ -244,7 +265,7 @@ impl Turn<'_, '_> {
             Access::Ordered(_) => Via::Ordered,
         };
         let stamp = self.warp.stamp(via, false, 0);
-        if from.window.may_race {
+        if from.window.may_race || self.grid.recorder.is_some() {
             for (at, lanes) in from.runs(active) {
                 self.note_read(&from, at, bytes, lanes, Stamp { lanes, ..stamp })?;
             }

@@ -61,16 +61,23 @@ impl Block {
         self.exited == self.warps.len()
     }
 
+    pub fn can_go_on(&self, grid: &Grid, warp: usize) -> bool {
+        match self.warps[warp].state {
+            State::Ready => true,
+            State::AtMbarrier { phases_ended, .. } => phases_ended != self.state.phases_ended,
+            State::Polling(signals) => signals != grid.signals,
+            State::AtBarrier(_) | State::Exited => false,
+        }
+    }
+
     /// Gives a warp a turn if it can go on, and says whether it could.
     pub fn give_turn(&mut self, grid: &mut Grid, index: usize, iterations: u32) -> Outcome<bool> {
+        if !self.can_go_on(grid, index) {
+            return Ok(false);
+        }
         let warp = &mut self.warps[index];
-        match warp.state {
-            State::Ready => {}
-            State::AtMbarrier { phases_ended, .. } if phases_ended != self.state.phases_ended => {
-                warp.counter -= 1
-            }
-            State::Polling(signals) if signals != grid.signals => {}
-            _ => return Ok(false),
+        if matches!(warp.state, State::AtMbarrier { .. }) {
+            warp.counter -= 1;
         }
         warp.state = State::Ready;
         Turn { grid, block: &mut self.state, warp }.run(iterations)?;

@@ -12,6 +12,7 @@ use super::grid::{Grid, Random};
 use super::lanes::{LANES, Register};
 use super::program::Uniform;
 use super::storage::{Allocation, Storage, find};
+use super::trace::Recorder;
 use super::{Function, Settings, tables};
 use crate::contract::tensor_bytes;
 use crate::device::{DeviceError, Launch, Region, Result};
@@ -22,6 +23,7 @@ pub(super) fn run(
     memory: &mut Vec<Allocation>,
     settings: Settings,
     random: &mut Random,
+    recorder: Option<&mut Recorder>,
 ) -> Result<()> {
     let mut tensors = chain.iter().map(|launch| windows(launch, memory)).collect::<Result<Vec<_>>>()?;
     // A cooperative launch is never dependent, so it comes first.
@@ -47,7 +49,7 @@ pub(super) fn run(
             window.allocation == Some(*allocation) && own.start < range.end && range.start < own.end
         });
     }
-    let outcome = run_each(chain, &tensors, memory, settings, random);
+    let outcome = run_each(chain, &tensors, memory, settings, random, recorder);
     for (allocation, range) in written {
         memory[allocation].push(range);
         memory[allocation].storage.shadow.clear();
@@ -61,6 +63,7 @@ fn run_each(
     memory: &mut [Allocation],
     settings: Settings,
     random: &mut Random,
+    mut recorder: Option<&mut Recorder>,
 ) -> Result<()> {
     let (mut history, mut first): (History, BlockSerial) = Default::default();
     for (launch, tensors) in chain.iter().zip(tensors) {
@@ -82,9 +85,15 @@ fn run_each(
             published: Default::default(),
             signals: 0,
             progress: 0,
+            recorder: recorder.as_deref_mut(),
         };
         let room = resources.blocks_per_sm as usize * settings.multiprocessors as usize;
-        let waits = grid.run(first, room, random).map_err(|failure| failure.report(chain, &history))?;
+        let waits = grid.run(first, room, random).map_err(|failure| {
+            if let Some(recorder) = &mut recorder {
+                recorder.fail(&failure, program);
+            }
+            failure.report(chain, &history)
+        })?;
         if waits.before_next {
             history.done_at_start.clone_from(&history.done_after_wait);
         }

@@ -13,6 +13,7 @@ use super::shadow::Hazard;
 use super::warp::State;
 use crate::Diagnostic;
 use crate::device::{DeviceError, Launch};
+use crate::ir::Base;
 
 /// A deadlock's report names this many blocks for each place where warps wait.
 const BLOCKS_SHOWN: usize = 4;
@@ -21,6 +22,8 @@ const BLOCKS_SHOWN: usize = 4;
 pub(super) struct Fault {
     pub lane: usize,
     pub cause: String,
+    /// The byte at fault, from the start of its tensor or buffer.
+    pub byte: Option<(Base, isize)>,
     /// The access that this one conflicts with.
     pub earlier: Option<(Hazard, Stamp)>,
 }
@@ -31,7 +34,12 @@ impl Fault {
     /// A fault of the first of `lanes`.
     #[cold]
     pub fn new(lanes: Mask, cause: impl Into<String>) -> Box<Fault> {
-        Box::new(Fault { lane: lanes.trailing_zeros() as usize % LANES, cause: cause.into(), earlier: None })
+        Box::new(Fault {
+            lane: lanes.trailing_zeros() as usize % LANES,
+            cause: cause.into(),
+            byte: None,
+            earlier: None,
+        })
     }
 }
 
@@ -106,13 +114,19 @@ fn render(program: &Program, step: Option<u32>, message: String) -> String {
     program.kernel.sources.render(&Diagnostic::new(span, message)).to_string()
 }
 
+/// The first thread of those that made an access, in a block of so many.
+pub(super) fn thread_of(stamp: Stamp, threads: u32) -> usize {
+    let warp = usize::from(stamp.agent) % (threads as usize).div_ceil(LANES);
+    warp * LANES + stamp.lanes.trailing_zeros() as usize
+}
+
 /// The other half of a conflict, on lines of its own.
 fn earlier(hazard: Hazard, stamp: Stamp, chain: &[Launch<Function>], history: &History) -> String {
     let launch = history.launch_of(stamp.block);
     let program = &chain[launch].function().program;
     let contract = &program.kernel.contract;
-    let warp = usize::from(stamp.agent) % (contract.threads as usize).div_ceil(LANES);
-    let thread = warp * LANES + stamp.lanes.trailing_zeros() as usize;
+    let thread = thread_of(stamp, contract.threads);
+    let warp = thread / LANES;
     let who = match stamp.via {
         Via::AsyncCopy => format!("an async copy of thread {thread}"),
         Via::BulkCopy => "a bulk copy".to_owned(),

@@ -8,10 +8,11 @@ use super::fault::Failure;
 use super::lanes::{LANES, Register};
 use super::program::Program;
 use super::storage::Allocation;
+use super::trace::Recorder;
 use super::warp::State;
 
 /// A turn ends after at most this many loop iterations.
-const TURN_ITERATIONS: u64 = 256;
+pub(super) const TURN_ITERATIONS: u64 = 256;
 
 /// Warps that poll this often with nothing stored, by them or anyone, are deadlocked.
 const IDLE_POLLS: u32 = 10_000;
@@ -44,6 +45,7 @@ pub(super) struct Grid<'g> {
     pub signals: u64,
     /// Counts stores, arrivals and exits.
     pub progress: u64,
+    pub recorder: Option<&'g mut Recorder>,
 }
 
 /// What a launch's blocks did about the launch before.
@@ -76,15 +78,10 @@ impl Grid<'_> {
             if resident.is_empty() {
                 return Ok(waits);
             }
-            order.clear();
-            order.extend((0..resident.len()).flat_map(|b| (0..self.warps_per_block()).map(move |w| (b, w))));
-            let mut moved = false;
-            while !order.is_empty() {
-                let (block, warp) = order.swap_remove(random.below(order.len() as u64) as usize);
-                let block = &mut resident[block];
-                let turn = block.give_turn(self, warp, 1 + random.below(TURN_ITERATIONS) as u32);
-                moved |= turn.map_err(|fault| Failure::in_warp(block, warp, *fault))?;
-            }
+            let moved = match self.recorder {
+                None => self.shuffled_round(&mut resident, &mut order, random)?,
+                Some(_) => self.lockstep_round(&mut resident)?,
+            };
             for block in resident.extract_if(.., |block| block.has_ended()) {
                 if let Some((cause, step)) = block.loose_end() {
                     return Err(Failure::Block { block: block.state.index, step, cause });
@@ -106,5 +103,23 @@ impl Grid<'_> {
             let warps = resident.iter_mut().flat_map(|block| &mut block.warps);
             warps.filter(|warp| polling(warp.state)).for_each(|warp| warp.state = State::Ready);
         }
+    }
+
+    /// Offers each warp one turn, and says whether any took it.
+    fn shuffled_round(
+        &mut self,
+        resident: &mut [Block],
+        order: &mut Vec<(usize, usize)>,
+        random: &mut Random,
+    ) -> Result<bool, Failure> {
+        order.extend((0..resident.len()).flat_map(|b| (0..self.warps_per_block()).map(move |w| (b, w))));
+        let mut moved = false;
+        while !order.is_empty() {
+            let (block, warp) = order.swap_remove(random.below(order.len() as u64) as usize);
+            let block = &mut resident[block];
+            let turn = block.give_turn(self, warp, 1 + random.below(TURN_ITERATIONS) as u32);
+            moved |= turn.map_err(|fault| Failure::in_warp(block, warp, *fault))?;
+        }
+        Ok(moved)
     }
 }

@@ -20,6 +20,7 @@ mod matrix;
 mod mbarrier;
 mod printing;
 mod queue;
+mod sabotage;
 mod warp;
 mod wgmma;
 
@@ -30,7 +31,11 @@ mod shadow;
 mod storage;
 mod tables;
 
+// A `trace` watches one launch.
+mod trace;
+
 use std::fmt;
+use std::num::NonZeroU16;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -40,7 +45,7 @@ use program::Program;
 use queue::{Machine, Status, Work, lock};
 
 use crate::device::{self, Code, Device, DeviceError, DeviceInfo, Launch, Region, Resources, Result};
-use crate::{Chip, Contract, ir};
+use crate::{Chip, Contract, env, ir};
 
 const MAX_BLOCK_THREADS: u32 = 1024;
 /// The least of the supported chips' limits.
@@ -63,11 +68,12 @@ pub struct Simulator {
 }
 
 impl Simulator {
-    /// A device with 3 SMs and 4 GiB of memory, of which only what is touched costs the host any.
+    /// A device with 3 SMs, or as many as `PHOBOS_SMS` says, and 4 GiB of memory, of which only what is touched
+    /// costs the host any.
     pub fn new(chip: Chip) -> Self {
-        let settings = Settings { multiprocessors: 3, memory_bytes: 4 << 30, step_limit: 1 << 28 };
-        let (name, multiprocessors) = (format!("simulated {chip}"), settings.multiprocessors);
-        let info = DeviceInfo { name, chip, multiprocessors, simulated: true };
+        let multiprocessors = env::SMS.parse().map_or(3, |count: NonZeroU16| count.get().into());
+        let settings = Settings { multiprocessors, memory_bytes: 4 << 30, step_limit: 1 << 28 };
+        let info = DeviceInfo { name: format!("simulated {chip}"), chip, multiprocessors, simulated: true };
         Self { info, machine: Arc::new(Mutex::new(Machine::new(settings))), printed: Arc::default() }
     }
 
@@ -75,6 +81,12 @@ impl Simulator {
     pub fn multiprocessors(mut self, count: u32) -> Self {
         self.info.multiprocessors = count.max(1);
         self.machine().settings.multiprocessors = self.info.multiprocessors;
+        self
+    }
+
+    /// Refuses kernels with more shared memory than this, and has them compiled to fit.
+    pub fn shared_memory_limit(mut self, bytes: u32) -> Self {
+        self.info.chip = self.info.chip.with_shared_limit(bytes);
         self
     }
 
@@ -96,11 +108,24 @@ impl Simulator {
         self
     }
 
+    /// Refuses one allocation, of device or pinned memory, after so many others. Returns whether the last such
+    /// refusal was still to come.
+    #[doc(hidden)]
+    pub fn refuse_allocation(&self, after: Option<usize>) -> bool {
+        std::mem::replace(&mut self.machine().refusal_in, after).is_some()
+    }
+
     /// The kernel of each launch since the last call, in order, replays included.
     #[doc(hidden)]
     pub fn take_launched(&self) -> Vec<String> {
+        self.take_launched_kernels().iter().map(|kernel| kernel.contract.name.clone()).collect()
+    }
+
+    /// As [`Simulator::take_launched`], with each kernel whole.
+    #[doc(hidden)]
+    pub fn take_launched_kernels(&self) -> Vec<Arc<ir::Kernel>> {
         let launched = std::mem::take(&mut self.machine().launched);
-        launched.iter().map(|function| function.program.kernel.contract.name.clone()).collect()
+        launched.iter().map(|function| function.program.kernel.clone()).collect()
     }
 
     fn machine(&self) -> MutexGuard<'_, Machine> {
@@ -109,14 +134,8 @@ impl Simulator {
 
     fn submit(&self, stream: &Stream, work: Work) -> Result<()> {
         let mut machine = self.machine();
-        let launches = match &work {
-            Work::Launches(launches) => &launches[..],
-            Work::Graph(launches) => launches,
-            _ => &[],
-        };
-        machine.launched.extend(launches.iter().map(|launch| launch.function().clone()));
-        machine.submit(&stream.0, work);
-        Ok(())
+        machine.launched.extend(work.launches().iter().map(|launch| launch.function().clone()));
+        machine.submit_or_fail(stream, work)
     }
 
     /// Checks that a kernel fits the chip, and gives how many of its blocks fit an SM.
@@ -132,6 +151,7 @@ impl Simulator {
             let most = chip.block_shared_bytes();
             return Err(format!("it needs {shared_bytes} bytes of shared memory, and {chip} has {most}"));
         }
+        let chip = chip.without_limit();
         let reserved = chip.sm_shared_bytes() - chip.block_shared_bytes();
         let by_shared = chip.sm_shared_bytes() / (shared_bytes + reserved).max(1);
         Ok(by_shared.min(chip.sm_threads() / threads.next_multiple_of(ir::LANES)).min(MAX_SM_BLOCKS))
@@ -230,13 +250,15 @@ impl Device for Simulator {
     fn allocate(&self, bytes: usize) -> Result<Memory> {
         let mut machine = self.machine();
         match machine.free_bytes() {
-            free if free < bytes => Err(DeviceError::OutOfMemory { requested: bytes, free }),
+            free if machine.refuses() || free < bytes => {
+                Err(DeviceError::OutOfMemory { requested: bytes, free })
+            }
             _ => Ok(Memory { region: machine.allocate(bytes, None), machine: self.machine.clone() }),
         }
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<Pinned> {
-        if bytes > MAX_PINNED_BYTES {
+        if self.machine().refuses() || bytes > MAX_PINNED_BYTES {
             return Err(DeviceError::OutOfMemory { requested: bytes, free: MAX_PINNED_BYTES });
         }
         let host = Arc::new(HostBytes::zeroed(bytes));
@@ -250,7 +272,7 @@ impl Device for Simulator {
         let Code::Ir(kernel) = code else { return Err(refuse("the simulator runs IR, not PTX".into())) };
         let blocks_per_sm = self.blocks_per_sm(&kernel.contract).map_err(refuse)?;
         let program =
-            Program::new(kernel).map_err(|error| refuse(kernel.sources.render(&error).to_string()))?;
+            Program::new(kernel, None).map_err(|error| refuse(kernel.sources.render(&error).to_string()))?;
         Ok(Function {
             program: Arc::new(Program { printed: self.printed.clone(), ..program }),
             resources: Resources {

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex};
 use super::arithmetic::{Arithmetic, Operand, words};
 use super::lanes::{Operands, Routine, Slot};
 use super::slots::Slots;
-use crate::ir::{self, Base, Binary, Compare, Handle, Inst, Kernel, Label, Local, Op, Scalar, Value};
+use super::trace::Probes;
+use crate::ir::{self, Base, Binary, Compare, Handle, Holder, Inst, Kernel, Label, Local, Op, Scalar, Value};
 use crate::{Diagnostic, Span};
 
 /// What an operand must satisfy in every active lane.
@@ -57,6 +58,8 @@ pub(super) enum Step {
     },
     /// Goes back to this step if any lane is active.
     Repeat(u32),
+    /// Tells the recorder of the probe of this index. Only the program of a trace has these.
+    Probe(u32),
 }
 
 #[derive(Clone, Copy)]
@@ -98,15 +101,20 @@ pub(super) struct Program {
     pub parked_masks: usize,
     /// For each parameter and the grid barrier's state, whether the kernel may write to it.
     pub writes: Vec<bool>,
+    /// Whether it may use memory that no parameter names.
+    pub reaches_anywhere: bool,
     /// Where `Print` writes.
     pub printed: Arc<Mutex<String>>,
 }
 
 impl Program {
-    pub fn new(kernel: &Arc<Kernel>) -> Result<Self, Diagnostic> {
+    /// With `probes`, the program is one for a trace.
+    pub fn new(kernel: &Arc<Kernel>, probes: Option<&mut Probes>) -> Result<Self, Diagnostic> {
         let mut writes = vec![false; kernel.contract.parameters.len() + 1];
         let mut accumulates = vec![false; kernel.locals.len()];
+        let mut reaches_anywhere = false;
         ir::walk(&kernel.body, &mut |inst| {
+            reaches_anywhere |= inst.op.bases().any(|base| base == Base::Anywhere);
             if let Some(Base::Tensor(index)) = inst.op.written() {
                 writes[index] = true;
             }
@@ -121,10 +129,11 @@ impl Program {
             registers: 0,
             parked_masks: 2,
             writes,
+            reaches_anywhere,
             printed: Arc::default(),
         };
         let (slots, open, span) = (Slots::new(kernel), Vec::new(), kernel.span);
-        let mut flattener = Flattener { kernel, program, slots, accumulates, open, span };
+        let mut flattener = Flattener { kernel, program, slots, accumulates, open, span, probes };
         flattener.block(&kernel.body, None)?;
         Ok(Program { registers: flattener.slots.count as usize, ..flattener.program })
     }
@@ -144,6 +153,7 @@ struct Flattener<'k> {
     accumulates: Vec<bool>,
     open: Vec<OpenBlock>,
     span: Span,
+    probes: Option<&'k mut Probes>,
 }
 
 /// A construct has two parked masks, by the depth of its blocks: lanes that wait for its end, and
@@ -159,7 +169,9 @@ impl Flattener<'_> {
         let outer_span = self.span;
         for inst in block {
             self.mark(inst.span);
+            self.probe_start(inst);
             self.instruction(inst)?;
+            self.probe_results(inst);
             self.slots.finish_instruction();
         }
         self.mark(outer_span);
@@ -172,6 +184,39 @@ impl Flattener<'_> {
     /// Gives the steps so far the current span, and those to come `next`.
     fn mark(&mut self, next: Span) {
         self.program.spans.resize(self.program.steps.len(), std::mem::replace(&mut self.span, next));
+    }
+
+    fn probe_start(&mut self, inst: &Inst) {
+        let probe = self.probes.as_mut().and_then(|probes| probes.start_of(inst));
+        self.program.steps.extend(probe.map(Step::Probe));
+    }
+
+    fn probe_end_of_round(&mut self, inst: &Inst) {
+        let probe = self.probes.as_mut().map(|probes| probes.end_of_round(inst));
+        self.program.steps.extend(probe.map(Step::Probe));
+    }
+
+    fn probe_results(&mut self, inst: &Inst) {
+        match &inst.op {
+            _ if self.probes.is_none() => {}
+            &Op::Set(local) => self.probe_holder(Holder::Local(local)),
+            Op::WgmmaWait { accumulators, .. } => {
+                accumulators.iter().for_each(|&local| self.probe_holder(Holder::Local(local)))
+            }
+            // Its index is probed in each round.
+            Op::For { .. } => {}
+            _ => inst.results.iter().for_each(|&value| self.probe_holder(Holder::Value(value))),
+        }
+    }
+
+    fn probe_holder(&mut self, holder: Holder) {
+        let Some(probes) = &mut self.probes else { return };
+        let ty = self.kernel.type_held(holder).element;
+        let slot = match holder {
+            Holder::Value(value) => self.slots.value(value, ty),
+            Holder::Local(local) => self.slots.local(local, ty),
+        };
+        self.program.steps.extend(probes.change_of(holder, slot).map(Step::Probe));
     }
 
     fn instruction(&mut self, inst: &Inst) -> Result<(), Diagnostic> {
@@ -227,6 +272,7 @@ impl Flattener<'_> {
                 let head = self.program.steps.len() as u32;
                 self.block(body, Some(label))?;
                 let skip = self.steer(Steer::Join, at_next);
+                self.probe_end_of_round(inst);
                 self.program.steps.push(Step::Repeat(head));
                 self.land(skip);
                 self.steer_out(Steer::Join, at_end);
@@ -234,11 +280,14 @@ impl Flattener<'_> {
             (&Op::For { label, .. }, &[first, end, step], &[index], [body]) => {
                 self.arithmetic().copy(first, index);
                 let (head, more) = (self.program.steps.len() as u32, Operand::scratch(Scalar::Bool));
+                self.probe_start(inst);
                 let test = Op::Compare(Compare::Lt);
                 self.arithmetic().lower(&test, &[index, end], &[more]).ok_or_else(malformed)?;
                 let finished = self.steer(Steer::ParkUnless(more.slot), at_end);
+                self.probe_holder(Holder::Value(inst.results[0]));
                 self.block(body, Some(label))?;
                 let broken = self.steer(Steer::Join, at_next);
+                self.probe_end_of_round(inst);
                 let advance = Op::Binary(Binary::Add);
                 self.arithmetic().lower(&advance, &[index, step], &[index]).ok_or_else(malformed)?;
                 self.program.steps.push(Step::Repeat(head));

@@ -10,7 +10,9 @@ use std::time::Instant;
 
 use super::grid::Random;
 use super::pinned::HostBytes;
+use super::sabotage::Sabotage;
 use super::storage::{Allocation, Storage, find};
+use super::trace::Recorder;
 use super::{Function, Settings, chain};
 use crate::device::{DeviceError, Launch, Region, Result};
 
@@ -39,6 +41,16 @@ pub(super) enum Work {
     Mark(Arc<OnceLock<Instant>>),
 }
 
+impl Work {
+    pub fn launches(&self) -> &[Launch<Function>] {
+        match self {
+            Work::Launches(launches) => launches,
+            Work::Graph(launches) => launches,
+            _ => &[],
+        }
+    }
+}
+
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -47,6 +59,9 @@ pub(super) struct Machine {
     pub settings: Settings,
     pub random: Random,
     pub launched: Vec<Function>,
+    /// How many allocations succeed before one is refused.
+    pub refusal_in: Option<usize>,
+    pub sabotage: Option<Sabotage>,
     /// In order of address. No address is used twice, so a stale one is always caught.
     allocations: Vec<Allocation>,
     next_address: u64,
@@ -59,6 +74,8 @@ impl Machine {
             settings,
             random: Random(0),
             launched: Vec::new(),
+            refusal_in: None,
+            sabotage: None,
             allocations: Vec::new(),
             next_address: FIRST_ADDRESS,
             queue: VecDeque::new(),
@@ -68,6 +85,13 @@ impl Machine {
     pub fn free_bytes(&self) -> usize {
         let on_device = self.allocations.iter().filter(|allocation| allocation.host.is_none());
         self.settings.memory_bytes.saturating_sub(on_device.map(|a| a.region.bytes()).sum())
+    }
+
+    /// Counts an allocation, and says whether it is the one to refuse.
+    pub fn refuses(&mut self) -> bool {
+        let left = self.refusal_in;
+        self.refusal_in = left.and_then(|left| left.checked_sub(1));
+        left == Some(0)
     }
 
     pub fn allocate(&mut self, bytes: usize, host: Option<Arc<HostBytes>>) -> Region {
@@ -104,7 +128,7 @@ impl Machine {
         lock(stream).take().map_or(Ok(()), Err)
     }
 
-    fn run_until(&mut self, done: impl Fn() -> bool) {
+    pub fn run_until(&mut self, done: impl Fn() -> bool) {
         while let Some((stream, work)) = self.queue.pop_front_if(|_| !done()) {
             let mut status = lock(&stream);
             let outcome = match work {
@@ -118,18 +142,26 @@ impl Machine {
                     .map(<[u8]>::to_vec)
                     .and_then(|bytes| self.write(to, |to| to.copy_from_slice(&bytes))),
                 Work::Fill { to, byte } => self.write(to, |to| to.fill(byte)),
-                Work::Launches(launches) => self.run(&launches),
-                Work::Graph(launches) => self.run(&launches),
+                Work::Launches(launches) => self.run(&launches, None),
+                Work::Graph(launches) => self.run(&launches, None),
             };
             *status = outcome.err();
         }
     }
 
-    fn run(&mut self, launches: &[Launch<Function>]) -> Result<()> {
+    pub fn run(&mut self, launches: &[Launch<Function>], mut recorder: Option<&mut Recorder>) -> Result<()> {
         let lasting = self.allocations.len();
         let outcome = launches
             .chunk_by(|_, next| next.function().program.kernel.contract.dependent)
-            .try_for_each(|chain| chain::run(chain, &mut self.allocations, self.settings, &mut self.random));
+            .try_for_each(|chain| {
+                chain::run(
+                    chain,
+                    &mut self.allocations,
+                    self.settings,
+                    &mut self.random,
+                    recorder.as_deref_mut(),
+                )
+            });
         // The launches' constants and grid barriers go with them.
         self.allocations.truncate(lasting);
         outcome

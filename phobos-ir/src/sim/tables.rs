@@ -1,4 +1,5 @@
-//! The memory that a launch reaches through no parameter of its own: constants, and the tensors of its tables.
+//! The memory that a launch reaches through no parameter of its own: constants, the tensors of its tables, and
+//! for a fused kernel every allocation.
 //!
 //! Their windows follow those of the parameters and the grid barrier: the constants in order, then the tensors by address.
 
@@ -53,6 +54,15 @@ pub(super) fn add_windows(
             });
             all_written.extend(written.then_some((allocation, range)));
         }
+    }
+    let reachable = |(_, allocation): &(usize, &mut Allocation)| {
+        launch.function().program.reaches_anywhere && allocation.region.bytes() > 0
+    };
+    for (index, allocation) in memory.iter_mut().enumerate().filter(reachable) {
+        let bytes = allocation.region.bytes();
+        allocation.pull(0..bytes);
+        entries.push(Window { allocation: Some(index), start: 0, bytes, may_race: false });
+        all_written.insert((index, 0..bytes));
     }
     for constant in &kernel.constants {
         let bytes = constant.bytes.len();

@@ -138,6 +138,12 @@ impl Turn<'_, '_> {
                         warp.counter = skip as usize;
                     }
                 }
+                Step::Probe(index) => {
+                    if self.grid.recorder.as_mut().is_some_and(|recorder| !recorder.probe(index, warp)) {
+                        warp.counter -= 1;
+                        return Ok(());
+                    }
+                }
                 Step::Repeat(head) => {
                     self.block.loop_steps += (warp.counter - head as usize) as u64;
                     let limit = self.grid.settings.step_limit;

@@ -135,7 +135,8 @@ impl Turn<'_, '_> {
             };
             let at = swizzle(from.at[0] + offset, row);
             if at < from.window.start || at + PIECE > from.window.range().end {
-                return Err(self.fault(format!("overrun: wgmma reads {}", self.describe(from, at))));
+                let cause = format!("overrun: wgmma reads {}", self.describe(from, at));
+                return Err(from.fault(at, ALL_LANES, cause));
             }
             self.read(from, at, PIECE, ALL_LANES, stamp)?;
             let bytes = &self.block.shared.bytes[at..at + PIECE];

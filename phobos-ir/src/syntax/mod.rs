@@ -4,6 +4,8 @@ pub(crate) mod ast;
 mod expressions;
 pub(crate) mod hints;
 mod lexer;
+mod outline;
 mod parser;
 
+pub(crate) use outline::{Node, outline};
 pub(crate) use parser::parse;

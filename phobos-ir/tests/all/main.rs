@@ -2,6 +2,7 @@
 
 mod debugging;
 mod errors;
+mod fusion;
 mod grids;
 mod language;
 mod passes;

@@ -3,10 +3,12 @@
 import "stream.ph"
 
 const LOADERS = 0
+const MOST_TURNS = 4
 
-fn open(source: Source, bytes: int) -> Stream {
-  const SLOTS = min(bytes / (4 * source.warps * source.span_words), 4)
-  shared ring: tensor<u32>[source.warps, SLOTS, source.span_words]
+fn open(source: Source, space: tensor<u32>[_]) -> Stream {
+  const SLOTS = min(len(space) / (source.warps * source.span_words), MOST_TURNS)
+  let ring = space as tensor<u32>[source.warps, SLOTS, source.span_words]
+  let turns = source.begin()
 
   fn request(turn: i32) {
     fn copy(words: tensor<u32>[_], count: i32) {
@@ -15,10 +17,12 @@ fn open(source: Source, bytes: int) -> Stream {
         if at < count { copy_async(ring[ctx.warp, turn % SLOTS, at :+ 4], words[at :+ 4]) }
       }
     }
-    if turn < source.turns { source.locate(turn, ctx.warp, 1, copy) }
+    if turn < turns { source.locate(turn, ctx.warp, 1, copy) }
     copy_commit()
   }
-  for<unroll 1> turn in range(0, SLOTS) { request(turn) }
+  if ctx.warp < source.warps {
+    for<unroll 1> turn in range(0, SLOTS) { request(turn) }
+  }
 
   fn next(turn: i32, span_words: int, use: fn) {
     copy_wait(SLOTS - 1)

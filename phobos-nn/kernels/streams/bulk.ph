@@ -4,6 +4,7 @@ import "../pass.ph"
 import "stream.ph"
 
 const LOADERS = 1
+const MOST_TURNS = 32
 
 // More than this in flight on an SM does not raise the bandwidth, and activations queue behind it.
 const BYTES_IN_FLIGHT = 40 * 1024
@@ -26,15 +27,15 @@ fn await_turn(var queue: u64) {
   }
 }
 
-fn open(source: Source, bytes: int) -> Stream {
+fn open(source: Source, space: tensor<u32>[_]) -> Stream {
   const CREWS = source.warps / source.crew
   const SLOT_WORDS = source.crew * source.span_words
-  const SLOTS = min(bytes / (4 * SLOT_WORDS + 16), 32)
+  const SLOTS = min(len(space) / SLOT_WORDS, 32)
   // A crew knows a slot's phase only by its parity. Staying CREWS short of the whole ring means that the
   // slot's previous copy has landed by the time that any crew asks for its next.
   const WINDOW = min(SLOTS - CREWS, max(BYTES_IN_FLIGHT / (4 * SLOT_WORDS), 2))
   require(WINDOW > 0, "the ring must hold more than one turn")
-  shared ring: tensor<u32>[SLOTS, SLOT_WORDS]
+  let ring = space as tensor<u32>[SLOTS, SLOT_WORDS]
   shared full: tensor<u64>[SLOTS]
   shared empty: tensor<u64>[SLOTS]
 
@@ -46,6 +47,8 @@ fn open(source: Source, bytes: int) -> Stream {
     fence_async()
   }
   barrier()
+  if ctx.warp == source.warps { await_turn(source.queue[0]) }
+  let turns = source.begin()
 
   if ctx.warp == source.warps {
     // A fresh mbarrier says that its phase of parity 1 has ended, so the first lap does not wait.
@@ -61,8 +64,7 @@ fn open(source: Source, bytes: int) -> Stream {
       filling = advanced(filling, 1, SLOTS)
       landing = advanced(landing, 1, SLOTS)
     }
-    await_turn(source.queue[0])
-    for<unroll 1> turn in range(0, source.turns) {
+    for<unroll 1> turn in range(0, turns) {
       for<unroll 1> warp in range(0, source.warps, source.crew) { source.locate(turn, warp, source.crew, fill) }
     }
     if elect() { atomic_add(source.queue[0], u64(-1)) }

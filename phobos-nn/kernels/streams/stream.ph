@@ -1,13 +1,15 @@
 // How a decode stage gets its weights. Work comes in turns, in each of which every warp reads one span of
 // a strip. The files beside this one fetch ahead in whichever way the chip allows, and each has:
 //   LOADERS                   the warps that it needs besides those that compute
-//   open(source, bytes) -> Stream    starts fetching, into at most `bytes` of shared memory
+//   MOST_TURNS                the turns that it would hold, given the room
+//   open(source, space) -> Stream    starts fetching, into `space`: words of shared memory
 
+// The whole block calls begin(), which gives the number of turns, just before the first is located.
 // locate(turn, warp, warps, visit) calls visit(words, count) with the spans of that many warps from `warp`,
 // which are contiguous. `count` is short, or 0, at the matrix's edge. No span is over `span_words` long.
 // `queue` is a line of memory, at first zero, that the blocks of this number in all stages share.
 record Source {
-  turns: i32
+  begin: fn
   warps: int
   crew: int
   span_words: int

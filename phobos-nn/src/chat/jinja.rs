@@ -1,6 +1,7 @@
 //! Jinja set up as transformers sets it up, since that is what chat templates are written for.
 
 use std::fmt::Write;
+use std::thread;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
@@ -10,8 +11,15 @@ use super::markers::ESCAPE;
 
 /// The work that one rendering may do: hundreds of times what a real template needs for a full context.
 const FUEL: u64 = 50_000_000;
-const MAX_JSON_DEPTH: usize = 64;
+/// Above the 128 to which JSON is parsed, so that any tool or call can be written again.
+const MAX_JSON_DEPTH: usize = 160;
 const MAX_JSON_INDENT: usize = 64;
+/// MiniJinja limits the nesting of brackets and blocks, but recurses along any chain, such as `a + b + c`.
+/// Real templates have under 1,000 links in all.
+const MAX_LINKS: usize = 8192;
+const LINKS: [&str; 15] = ["+", "-", "*", "/", "%", "~", "|", ".", "[", "(", "and", "or", "not", "if", "is"];
+/// Room for a chain of them all. Untouched pages cost nothing.
+const STACK_BYTES: usize = 128 << 20;
 
 const NAME: &str = "template";
 
@@ -19,12 +27,25 @@ pub(super) struct Template(Environment<'static>);
 
 impl Template {
     pub fn parse(source: &str) -> Result<Template, Error> {
+        if LINKS.iter().flat_map(|link| source.matches(link)).nth(MAX_LINKS).is_some() {
+            return Err(invalid(format!("it is over the limit of {MAX_LINKS} operators")));
+        }
+        thread::scope(|scope| {
+            let parser = thread::Builder::new().name("phobos-template".into()).stack_size(STACK_BYTES);
+            let parsing = parser.spawn_scoped(scope, || Template::compile(source));
+            let parsing = parsing.map_err(|cause| invalid(format!("cannot start a thread: {cause}")))?;
+            parsing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn compile(source: &str) -> Result<Template, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        environment.add_filter("string", python_str);
         // Templates ask this of `tools`, and in Python `None` is not iterable.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
@@ -61,6 +82,19 @@ fn without_generation_tags(source: &str) -> String {
     tags.collect::<Vec<_>>().join("{%")
 }
 
+/// Python's `str`. It differs from MiniJinja's in giving very large and very small floats an exponent.
+fn python_str(value: &Value) -> String {
+    let is_float = value.is_number() && !value.is_integer();
+    let Some(float) = f64::try_from(value.clone()).ok().filter(|_| is_float) else {
+        return value.to_string();
+    };
+    let text = format!("{float:?}");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
+}
+
 /// Python's `json.dumps`. Jinja's own filter escapes HTML and sorts keys, which models were not trained on.
 fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?;
@@ -94,7 +128,7 @@ impl Json {
             _ if depth > MAX_JSON_DEPTH => return Err(invalid("the value is nested too deeply for tojson")),
             ValueKind::None => self.text.push_str("null"),
             ValueKind::Bool => write!(self.text, "{}", value.is_true())?,
-            ValueKind::Number => write!(self.text, "{value}")?,
+            ValueKind::Number => self.text.push_str(&python_str(value)),
             ValueKind::String => self.string(&value.to_string())?,
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.collection(value, depth)?,
             kind => return Err(invalid(format!("tojson cannot write a value of type {kind}"))),
@@ -191,6 +225,30 @@ mod tests {
     #[test]
     fn the_date_is_available() {
         assert!(render("{{ strftime_now('%Y') }}").unwrap().parse::<u32>().unwrap() >= 2024);
+    }
+
+    #[test]
+    fn long_chains_and_deep_nesting_overflow_no_stack() {
+        let check = || {
+            for (start, link, end) in [
+                ("{{ 1", "+1", " }}"),
+                ("{{ ", "not ", "a }}"),
+                ("{{ a", "|string", " }}"),
+                ("{% if a %}", "{% elif a %}", "{% endif %}"),
+            ] {
+                let chain = |length: usize| render(&[start, &link.repeat(length), end].concat());
+                chain(MAX_LINKS / 4).unwrap();
+                assert!(chain(100_000).unwrap_err().to_string().contains("8192 operators"));
+            }
+            render(&format!("{{{{ {}1 }}}}", "-".repeat(MAX_LINKS))).unwrap();
+            for source in [
+                "{{ ".to_owned() + &"(".repeat(1000),
+                "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(),
+            ] {
+                assert!(render(&source).unwrap_err().to_string().contains("recursion"));
+            }
+        };
+        thread::Builder::new().stack_size(512 << 10).spawn(check).unwrap().join().unwrap();
     }
 
     #[test]

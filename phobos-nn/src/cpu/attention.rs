@@ -1,28 +1,38 @@
 //! The CPU's KV cache, and attention over it.
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
-use half::slice::HalfFloatSliceExt;
-use phobos_gguf::Format;
 
-use super::kernels::Kernels;
-use super::team::Team;
+use super::carve;
+use super::floats::Picked;
+use super::kernels::{Kernels, Rows};
+use super::simd::MAX_LANES;
+use super::team::{Lent, Team};
 use crate::Result;
 use crate::backend::{Batch, PAGE, PageId};
-use crate::graph::Heads;
+use crate::graph::{Heads, KvType};
 
 /// One layer's keys and values, each as `[page][KV head][position in the page][head size]`.
+///
+/// They are in blocks of the type's format, which are whole halves in each.
 pub(super) struct KvLayer {
     heads: Heads,
+    kv_type: KvType,
+    /// The halves that one key or value takes.
+    pitch: usize,
+    /// Counts the query heads that share a KV head.
+    group: Vec<u32>,
     keys: Vec<f16>,
     values: Vec<f16>,
 }
 
 impl KvLayer {
     /// Zeroed memory costs nothing until a sequence reaches it.
-    pub fn new(heads: Heads, pages: usize) -> Option<KvLayer> {
-        let allocate = || bytemuck::try_zeroed_vec(pages.checked_mul(PAGE * heads.kv_width())?).ok();
-        Some(KvLayer { heads, keys: allocate()?, values: allocate()? })
+    pub fn new(heads: Heads, kv_type: KvType, pages: usize) -> Option<KvLayer> {
+        let pitch = kv_type.bytes(heads.size) / size_of::<f16>();
+        let allocate = || bytemuck::try_zeroed_vec(pages.checked_mul(PAGE * heads.kv * pitch)?).ok();
+        let group = (0..heads.group() as u32).collect();
+        Some(KvLayer { heads, kv_type, pitch, group, keys: allocate()?, values: allocate()? })
     }
 
     pub fn copy_page(&mut self, from: PageId, to: PageId) {
@@ -31,19 +41,29 @@ impl KvLayer {
         self.values.copy_within(source, target);
     }
 
-    pub fn store(&mut self, batch: &Batch, keys: &[f32], values: &[f32]) {
+    pub fn page_bytes(&mut self, page: PageId) -> [&mut [u8]; 2] {
+        let range = self.offset(page, 0)..self.offset(page + 1, 0);
+        [&mut self.keys, &mut self.values].map(|all| cast_slice_mut(&mut all[range.clone()]))
+    }
+
+    pub fn store(&mut self, kernels: Kernels, batch: &Batch, keys: &[f32], values: &[f32]) {
         let Heads { kv, size, .. } = self.heads;
         for (index, (key, value)) in keys.chunks(size).zip(values.chunks(size)).enumerate() {
             let row = batch.rows[index / kv];
             let position = row.position as usize;
             let page = batch.page_table(row.sequence)[position / PAGE];
-            let at = self.offset(page, index % kv) + position % PAGE * size;
-            narrow(key, &mut self.keys[at..at + size]);
-            narrow(value, &mut self.values[at..at + size]);
+            let at = self.offset(page, index % kv) + position % PAGE * self.pitch;
+            let encode = |values: &[f32], halves: &mut [f16]| match self.kv_type {
+                KvType::F16 => kernels.narrow(values, halves),
+                KvType::Q8_0 => quantize(values, halves),
+                KvType::F32 => halves.copy_from_slice(cast_slice(values)),
+            };
+            encode(key, &mut self.keys[at..][..self.pitch]);
+            encode(value, &mut self.values[at..][..self.pitch]);
         }
     }
 
-    /// Each block is one row's query heads that share a KV head, so a page is expanded once for them all.
+    /// Each item is one row's query heads that share a KV head, so a page is read once for them all.
     pub fn attend(
         &self,
         team: &mut Team,
@@ -53,14 +73,13 @@ impl KvLayer {
         queries: &[f32],
         output: &mut [f32],
     ) -> Result<()> {
-        let (size, group, width) = (heads.size, heads.group(), heads.query_width());
-        let scale = (size as f32).sqrt().recip();
-        team.for_each_block(output, width, [1, group * size], |mut block, scratch| {
-            let (index, head) = (block.rows().start, block.columns().start / (group * size));
-            let queries = &queries[index * width..][block.columns()];
-            let (row, sums) = (batch.rows[index], block.row(index));
-            let [tile, scores, peaks, masses] =
-                super::carve(scratch, [PAGE * size, group * PAGE, group, group]);
+        let (size, group, format) = (heads.size, heads.group(), self.kv_type.format());
+        let (scale, height, output) = ((size as f32).sqrt().recip(), batch.rows.len(), Lent::new(output));
+        let attend = |index: usize, head: usize, scratch: &mut Vec<f32>| {
+            let (row, first) = (batch.rows[index], (index * heads.kv + head) * group * size);
+            // SAFETY: each row's KV head is one item.
+            let sums = unsafe { output.part(first, group * size) };
+            let [tile, scores, peaks, masses] = carve(scratch, [PAGE * size, group * PAGE, group, group]);
             sums.fill(0.0);
             masses.fill(0.0);
             peaks.fill(f32::NEG_INFINITY);
@@ -68,36 +87,47 @@ impl KvLayer {
             let length = row.position as usize + 1;
             for (start, &page) in (0..length).step_by(PAGE).zip(batch.page_table(row.sequence)) {
                 let count = PAGE.min(length - start);
-                let stored = self.offset(page, head)..self.offset(page, head) + count * size;
-                let (tile, scores) = (&mut tile[..count * size], &mut scores[..group * count]);
-                kernels.decode(Format::F16, cast_slice(&self.keys[stored.clone()]), tile);
-                kernels.dots(queries, tile, size, scores);
-                kernels.decode(Format::F16, cast_slice(&self.values[stored]), tile);
+                let stored = self.offset(page, head)..self.offset(page, head) + count * self.pitch;
+                let [keys, values] = [&self.keys, &self.values]
+                    .map(|all| Rows { format, bytes: cast_slice(&all[stored.clone()]) });
+                let tile = &mut tile[..count * size];
+                let queries = Picked { values: &queries[first..], pitch: size, rows: &self.group };
+                kernels.dots(queries, kernels.as_floats(keys, tile), scores, PAGE);
                 // A running softmax: what came before shrinks when a page raises the peak.
-                for (query, (scores, sum)) in scores.chunks_mut(count).zip(sums.chunks_mut(size)).enumerate()
-                {
-                    let peak = scores.iter().copied().fold(peaks[query], f32::max);
-                    let shrink = ((peaks[query] - peak) * scale).exp();
-                    scores.iter_mut().for_each(|score| *score = ((*score - peak) * scale).exp());
-                    peaks[query] = peak;
-                    masses[query] = masses[query] * shrink + scores.iter().sum::<f32>();
-                    sum.iter_mut().for_each(|sum| *sum *= shrink);
-                    kernels.add_weighted(scores, tile, sum);
+                for (query, (scores, sum)) in scores.chunks_mut(PAGE).zip(sums.chunks_mut(size)).enumerate() {
+                    let (scores, before) = (&mut scores[..count.next_multiple_of(MAX_LANES)], peaks[query]);
+                    scores[count..].fill(f32::NEG_INFINITY);
+                    let mass = kernels.exponentiate(scores, &mut peaks[query], scale);
+                    if start > 0 && peaks[query] != before {
+                        let shrink = ((before - peaks[query]) * scale).exp();
+                        masses[query] *= shrink;
+                        kernels.scale(sum, shrink);
+                    }
+                    masses[query] += mass;
                 }
+                kernels.add_weighted(scores, PAGE, kernels.as_floats(values, tile), size, sums);
             }
-            for (sum, &mass) in sums.chunks_mut(size).zip(&*masses) {
-                sum.iter_mut().for_each(|sum| *sum /= mass);
-            }
+            sums.chunks_mut(size).zip(&*masses).for_each(|(sum, mass)| kernels.scale(sum, mass.recip()));
+        };
+        // A run's rows share their KV head, which stays in the cache.
+        team.for_each_run(heads.kv * height, 1, |items, scratch| {
+            items.for_each(|item| attend(item % height, item / height, scratch));
         })
     }
 
     fn offset(&self, page: PageId, head: usize) -> usize {
-        (page as usize * self.heads.kv + head) * PAGE * self.heads.size
+        (page as usize * self.heads.kv + head) * PAGE * self.pitch
     }
 }
 
-/// Rounds to f16. An outlier saturates, since an infinity would turn every later position into NaN.
-fn narrow(values: &[f32], halves: &mut [f16]) {
-    halves.convert_from_f32_slice(values);
-    halves.iter_mut().filter(|half| half.is_infinite()).for_each(|half| *half = f16::MAX.copysign(*half));
+/// Makes blocks of Q8_0, which saturate where their scale times 127 would leave f16.
+fn quantize(values: &[f32], halves: &mut [f16]) {
+    const LARGEST: f32 = 127.0 * 512.0;
+    for (values, block) in values.chunks(32).zip(halves.chunks_mut(17)) {
+        let peak = values.iter().fold(0f32, |peak, value| peak.max(value.abs())).min(LARGEST);
+        block[0] = f16::from_f32(peak / 127.0);
+        for (code, value) in cast_slice_mut::<f16, i8>(&mut block[1..]).iter_mut().zip(values) {
+            *code = (value.clamp(-peak, peak) * (127.0 / peak)).round_ties_even() as i8;
+        }
+    }
 }

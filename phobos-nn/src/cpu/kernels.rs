@@ -1,142 +1,157 @@
-//! The three inner loops of the CPU backend, in the best instructions that this CPU has.
+//! Picks the kernel for a format, in the best instructions that this CPU has.
 
+use bytemuck::cast_slice;
 use phobos_gguf::Format;
 
-#[cfg(target_arch = "x86_64")]
-use super::avx2::Avx2;
+use super::floats::{self, Bf16, F16, F32, Picked};
+use super::int8::{self, Rounded, UNIT_GROUPS};
+use super::simd::{Ahead, Instructions, with_lanes};
 
+/// The rows of weights that a product takes at a time. Their results make one group of rounded activations.
+pub(super) const PANEL: usize = int8::GROUP;
+
+/// Whole rows of a matrix, one after another, as the file has them.
 #[derive(Clone, Copy)]
-pub(super) struct Kernels {
-    instructions: Instructions,
-    /// Weights go through the file crate's scalar decoders, which share no code with any backend.
-    oracle: bool,
+pub(crate) struct Rows<'a> {
+    pub format: Format,
+    pub bytes: &'a [u8],
 }
 
+/// The first `count` of some rows, at most [`PANEL`].
 #[derive(Clone, Copy)]
-enum Instructions {
-    Portable,
-    #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+pub(super) struct Panel<'a> {
+    pub rows: Rows<'a>,
+    pub count: usize,
+}
+
+/// Rows of activations.
+#[derive(Clone, Copy)]
+pub(super) struct Activations<'a> {
+    pub values: &'a [f32],
+    pub length: usize,
+    /// The same by unit, then by row. Only formats that [`Kernels::rounds_for`] need them.
+    pub rounded: &'a [[Rounded; UNIT_GROUPS]],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Kernels {
+    pub instructions: Instructions,
+    /// Activations stay in f32, and weights go through the file crate's scalar decoders, which share no code
+    /// with any backend.
+    pub oracle: bool,
+}
+
+/// Evaluates `kernel` with `F` as the widest vector, and `S` as the float format.
+macro_rules! with_stored {
+    ($kernels:expr, $format:expr, $kernel:ident$arguments:tt) => {
+        match $format {
+            Format::F16 => with_lanes!($kernels.instructions, F: Floats => floats::$kernel::<F, F16>$arguments),
+            Format::BF16 => with_lanes!($kernels.instructions, F: Floats => floats::$kernel::<F, Bf16>$arguments),
+            _ => with_lanes!($kernels.instructions, F: Floats => floats::$kernel::<F, F32>$arguments),
+        }
+    };
+}
+
+/// Makes methods of the kernels in `floats`, where they are described.
+macro_rules! methods {
+    ($($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {$(
+        pub fn $name(self, $($argument: $type),*) $(-> $result)? {
+            with_lanes!(self.instructions, F: Floats => floats::$name::<F>($($argument),*))
+        }
+    )*};
 }
 
 impl Kernels {
     pub fn detect(oracle: bool) -> Kernels {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = Avx2::detect() {
-            return Kernels { instructions: Instructions::Avx2(avx2), oracle };
-        }
-        Kernels { instructions: Instructions::Portable, oracle }
+        Kernels { instructions: Instructions::best(), oracle }
     }
 
-    pub fn name(self) -> &'static str {
-        match self.instructions {
-            Instructions::Portable => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2(_) => "AVX2",
-        }
+    methods! {
+        dot(left: &[f32], right: &[f32]) -> f32;
+        add(left: &[f32], right: &[f32], output: &mut [f32]);
+        blend(sums: &mut [f32], kept: f32, values: &[f32], factor: f32);
+        scale(values: &mut [f32], factor: f32);
+        rms_norm(input: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]);
+        gated_norm(values: &mut [f32], gain: &[f32], epsilon: f32, gate: &[f32]);
+        swiglu(gate: &[f32], up: &[f32], output: &mut [f32]);
+        sigmoid_gate(input: &[f32], gate: &[f32], output: &mut [f32]);
+        exponentiate(scores: &mut [f32], peak: &mut f32, scale: f32) -> f32;
+        narrow(values: &[f32], halves: &mut [half::f16]);
+        decay_and_learn(matrix: &mut [f32], decay: f32, key: &[f32], lesson: &[f32]);
     }
 
-    /// Expands whole blocks of `format`.
-    pub fn decode(self, format: Format, bytes: &[u8], values: &mut [f32]) {
-        match self.instructions {
-            #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2(avx2) if !self.oracle => avx2.decode(format, bytes, values),
-            _ => format.decode(bytes, values),
-        }
+    pub fn convolve<'a>(self, taps: impl Iterator<Item = [&'a [f32]; 2]>, output: &mut [f32]) {
+        with_lanes!(self.instructions, F: Floats => floats::convolve::<F>(taps, output))
     }
 
-    /// `products[i][w] = inputs[i] . weights[w]`, for rows of `length` values.
-    ///
-    /// A product is summed in the same order whatever else is in the call, so batching changes no bit.
-    pub fn dots(self, inputs: &[f32], weights: &[f32], length: usize, products: &mut [f32]) {
-        match self.instructions {
-            Instructions::Portable => {
-                for (input, products) in
-                    inputs.chunks(length).zip(products.chunks_mut(weights.len() / length))
-                {
-                    for (weight, product) in weights.chunks(length).zip(products) {
-                        *product = dot(input, weight);
-                    }
-                }
+    pub fn rounds_for(self, format: Format) -> bool {
+        !self.oracle && int8::has_kernel(format)
+    }
+
+    fn reads_in_place(self, format: Format) -> bool {
+        format == Format::F32 || (!self.oracle && matches!(format, Format::F16 | Format::BF16))
+    }
+
+    /// The same rows in a format that [`Kernels::dots`] and [`Kernels::add_weighted`] take. If they have to be
+    /// expanded, they fill `room`.
+    pub fn as_floats<'a>(self, rows: Rows<'a>, room: &'a mut [f32]) -> Rows<'a> {
+        match rows.format {
+            format if self.reads_in_place(format) => return rows,
+            Format::Q8_0 if !self.oracle => {
+                with_lanes!(self.instructions, F: Floats => floats::expand_q8_0::<F>(rows.bytes, room))
             }
-            #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2(avx2) => avx2.dots(inputs, weights, length, products),
+            format => format.decode(rows.bytes, room),
+        }
+        Rows { format: Format::F32, bytes: cast_slice(room) }
+    }
+
+    pub fn dots(self, inputs: Picked, weights: Rows, products: &mut [f32], pitch: usize) {
+        with_stored!(self, weights.format, dots(inputs, weights.bytes, products, pitch))
+    }
+
+    pub fn add_weighted(self, factors: &[f32], pitch: usize, rows: Rows, length: usize, sums: &mut [f32]) {
+        with_stored!(self, rows.format, add_weighted(factors, pitch, rows.bytes, length, sums))
+    }
+
+    /// The values of scratch space that [`Kernels::multiply`] needs.
+    pub fn workspace(self, format: Format, length: usize) -> usize {
+        match format {
+            _ if self.rounds_for(format) => int8::WORKSPACE,
+            _ if self.reads_in_place(format) => 0,
+            _ => PANEL * length,
         }
     }
 
-    /// Adds `factors[r] * rows[r]` to `sum`, for every row.
-    pub fn add_weighted(self, factors: &[f32], rows: &[f32], sum: &mut [f32]) {
-        match self.instructions {
-            Instructions::Portable => {
-                for (factor, row) in factors.iter().zip(rows.chunks(sum.len())) {
-                    sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
-                }
-            }
-            #[cfg(target_arch = "x86_64")]
-            Instructions::Avx2(avx2) => avx2.add_weighted(factors, rows, sum),
+    /// Multiplies some `rows` of `inputs` by a panel of weights, and meanwhile fetches the `next`. Products past
+    /// the end of a short panel mean nothing. Both buffers come from [`carve`](super::carve).
+    pub fn multiply(
+        self,
+        [panel, next]: [Panel; 2],
+        inputs: Activations,
+        rows: &[u32],
+        workspace: &mut [f32],
+        products: &mut [f32],
+    ) {
+        let (Panel { rows: Rows { format, bytes }, count }, length) = (panel, inputs.length);
+        let products = &mut products[..rows.len() * PANEL];
+        if self.rounds_for(format) {
+            let job = int8::Job {
+                weights: bytes,
+                count,
+                length,
+                ahead: Ahead::far(next.rows.bytes.as_ptr()),
+                inputs: inputs.rounded,
+                rows,
+            };
+            int8::multiply(self.instructions, format, job, workspace, products.as_chunks_mut().0);
+        } else {
+            let bytes = &bytes[..count * length / format.block_weights() * format.block_bytes()];
+            let room = workspace.len().min(count * length);
+            let weights = self.as_floats(Rows { format, bytes }, &mut workspace[..room]);
+            self.dots(Picked { values: inputs.values, pitch: length, rows }, weights, products, PANEL);
         }
     }
-}
-
-/// Separate sums let the compiler use whatever vectors the target has.
-fn dot(left: &[f32], right: &[f32]) -> f32 {
-    const LANES: usize = 16;
-    let ((left, left_tail), (right, right_tail)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
-    let mut sums = [0.0; LANES];
-    for (left, right) in left.iter().zip(right) {
-        for lane in 0..LANES {
-            sums[lane] += left[lane] * right[lane];
-        }
-    }
-    sums.iter().sum::<f32>() + left_tail.iter().zip(right_tail).map(|(a, b)| a * b).sum::<f32>()
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn both() -> [Kernels; 2] {
-        [Kernels::detect(false), Kernels { instructions: Instructions::Portable, oracle: false }]
-    }
-
-    /// Small integers, whose sums are exact in any order.
-    fn integers(count: usize, step: usize) -> Vec<f32> {
-        (0..count).map(|index| (index * step % 23) as f32 - 11.0).collect()
-    }
-
-    #[test]
-    fn dots_are_right_at_every_edge() {
-        for kernels in both() {
-            for (rows, width, length) in [(1, 1, 1), (2, 3, 8), (3, 4, 21), (4, 5, 64), (8, 11, 35)] {
-                let (inputs, weights) = (integers(rows * length, 5), integers(width * length, 7));
-                let mut products = vec![f32::NAN; rows * width];
-                kernels.dots(&inputs, &weights, length, &mut products);
-                for (index, &product) in products.iter().enumerate() {
-                    let (input, weight) =
-                        (&inputs[index / width * length..], &weights[index % width * length..]);
-                    assert_eq!(product, (0..length).map(|at| input[at] * weight[at]).sum::<f32>());
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn every_format_expands_as_its_scalar_decoder_does() {
-        for &format in Format::ALL {
-            let bytes = format.random_blocks(19, 1.0, 3);
-            let [mut fast, mut plain] = [(); 2].map(|()| vec![f32::NAN; 19 * format.block_weights()]);
-            Kernels::detect(false).decode(format, &bytes, &mut fast);
-            format.decode(&bytes, &mut plain);
-            assert_eq!(fast, plain, "{format}");
-        }
-    }
-
-    #[test]
-    fn weighted_rows_add_to_the_sum() {
-        for kernels in both() {
-            let (rows, mut sum) = (integers(2 * 19, 5), vec![1.0; 19]);
-            kernels.add_weighted(&[2.0, -3.0], &rows, &mut sum);
-            assert!((0..19).all(|at| sum[at] == 1.0 + 2.0 * rows[at] - 3.0 * rows[19 + at]));
-        }
-    }
-}
+mod tests;

@@ -1,18 +1,14 @@
 //! The ops that keep no state. Each fills `output`, whose length sets the number of rows.
 
-use phobos_gguf::Tensor;
+use std::sync::Arc;
 
-use super::kernels::Kernels;
 use super::team::Team;
 use crate::Result;
 use crate::backend::Row;
-use crate::graph::{Pairing, Rope};
+use crate::graph::{DeltaShape, Matrix, Pairing, Rope, Rotation};
 
-/// About how many values make a block of a cheap op worth handing to another thread.
-const BLOCK_VALUES: usize = 8192;
-
-/// About how many weights make a block of a product: enough to stream, few enough to balance.
-const BLOCK_WEIGHTS: usize = 32 * 1024;
+/// About how many values of a cheap op are worth handing to another thread.
+const TASK_VALUES: usize = 8192;
 
 /// Calls `fill` with the index and the values of every row of `output`.
 pub(super) fn for_each_row(
@@ -21,76 +17,97 @@ pub(super) fn for_each_row(
     width: usize,
     fill: impl Fn(usize, &mut [f32]) + Sync,
 ) -> Result<()> {
-    team.for_each_block(output, width, [BLOCK_VALUES.div_ceil(width), width], |mut block, _| {
-        block.rows().for_each(|row| fill(row, block.row(row)));
-    })
+    team.for_each_row(output, width, TASK_VALUES.div_ceil(width), |row, values, _| fill(row, values))
 }
 
-pub(super) fn embed(kernels: Kernels, table: &Tensor, row: Row, output: &mut [f32]) {
-    kernels.decode(table.format(), table.row(row.token as usize), output);
+pub(super) fn embed(table: &Matrix, row: Row, output: &mut [f32]) {
+    table.format().decode(table.row(row.token as usize), output);
 }
 
 pub(super) fn mean_square(values: &[f32]) -> f64 {
     values.iter().map(|&x| f64::from(x) * f64::from(x)).sum::<f64>() / values.len() as f64
 }
 
-pub(super) fn rms_norm(input: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]) {
-    let scale = (mean_square(input) + f64::from(epsilon)).sqrt().recip() as f32;
-    for ((output, x), gain) in output.iter_mut().zip(input).zip(gain) {
-        *output = x * scale * gain;
+pub(crate) fn rotate(input: &[f32], rotation: &Rotation, inverse: bool, output: &mut [f32]) {
+    let place = |index: usize| {
+        rotation.regrouped.map_or(index, |DeltaShape { key_heads, value_heads, size, .. }| {
+            let head = index / size;
+            (head / key_heads + value_heads / key_heads * (head % key_heads)) * size + index % size
+        })
+    };
+    if inverse {
+        let mut signed = input.to_vec();
+        signed.chunks_mut(rotation.block).for_each(hadamard);
+        for (index, output) in output.iter_mut().enumerate() {
+            *output = signed[place(index)] * rotation.signs[place(index)];
+        }
+    } else {
+        for (index, input) in input.iter().enumerate() {
+            output[place(index)] = input * rotation.signs[place(index)];
+        }
+        output.chunks_mut(rotation.block).for_each(hadamard);
     }
 }
 
-pub(super) fn rope(input: &[f32], rope: &Rope, row: Row, output: &mut [f32]) {
-    output.copy_from_slice(input);
-    for (pair, frequency) in rope.inverse_frequencies.iter().enumerate() {
-        let (sin, cos) = (row.position as f32 * frequency).sin_cos();
-        let (a, b) = match rope.pairing {
-            Pairing::Adjacent => (2 * pair, 2 * pair + 1),
-            Pairing::Split => (pair, pair + rope.rotated() / 2),
-        };
-        for head in output.chunks_mut(rope.head_size) {
-            (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
+/// The normalised Walsh-Hadamard transform of a power of two of values.
+fn hadamard(values: &mut [f32]) {
+    for half in (0..values.len().ilog2()).map(|level| 1 << level) {
+        for (low, high) in values.chunks_mut(2 * half).map(|run| run.split_at_mut(half)) {
+            low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
         }
     }
+    let scale = (values.len() as f32).sqrt().recip();
+    values.iter_mut().for_each(|value| *value *= scale);
 }
 
-pub(super) fn swiglu(gate: &[f32], up: &[f32], output: &mut [f32]) {
-    for ((output, gate), up) in output.iter_mut().zip(gate).zip(up) {
-        *output = gate / (1.0 + (-gate).exp()) * up;
+/// The sine and cosine of every pair at every row's position, which all of a pass's layers share.
+#[derive(Default)]
+pub(super) struct Turns {
+    rope: Option<Arc<Rope>>,
+    angles: Vec<[f32; 2]>,
+}
+
+impl Turns {
+    /// For a pass with other positions.
+    pub fn forget(&mut self) {
+        self.rope = None;
     }
-}
 
-pub(super) fn add(left: &[f32], right: &[f32], output: &mut [f32]) {
-    for ((output, left), right) in output.iter_mut().zip(left).zip(right) {
-        *output = left + right;
-    }
-}
-
-/// Expands a few rows of `weight` at a time to f32, and uses that tile for every row of `input`.
-pub(super) fn matmul(
-    team: &mut Team,
-    kernels: Kernels,
-    input: &[f32],
-    weight: &Tensor,
-    output: &mut [f32],
-) -> Result<()> {
-    let (length, rows) = (weight.cols(), input.len() / weight.cols());
-    let (bytes, stride) = (weight.bytes(), weight.row_bytes());
-    // A small tile stays in the nearest cache; a larger one spares a large input some trips through it.
-    let tile_rows = if rows < 8 { 4 } else { 16 };
-    let columns = BLOCK_WEIGHTS.div_ceil(length).next_multiple_of(tile_rows);
-    team.for_each_block(output, weight.rows(), [rows, columns], |mut block, scratch| {
-        let [tile, products] = super::carve(scratch, [tile_rows * length, rows * tile_rows]);
-        let columns = block.columns();
-        for first in columns.clone().step_by(tile_rows) {
-            let count = tile_rows.min(columns.end - first);
-            let (tile, products) = (&mut tile[..count * length], &mut products[..rows * count]);
-            kernels.decode(weight.format(), &bytes[first * stride..][..count * stride], tile);
-            kernels.dots(input, tile, length, products);
-            for (row, products) in products.chunks(count).enumerate() {
-                block.row(row)[first - columns.start..][..count].copy_from_slice(products);
+    pub fn prepare(&mut self, rope: &Arc<Rope>, rows: &[Row]) {
+        if self.rope.as_ref() != Some(rope) {
+            self.rope = Some(rope.clone());
+            self.angles.clear();
+            for row in rows {
+                let angles = rope
+                    .inverse_frequencies
+                    .iter()
+                    .map(|frequency| (row.position as f32 * frequency).sin_cos());
+                self.angles.extend(angles.map(|(sin, cos)| [sin * rope.magnitude, cos * rope.magnitude]));
             }
         }
-    })
+    }
+
+    pub fn apply(&self, input: &[f32], rope: &Rope, row: usize, output: &mut [f32]) {
+        let pairs = rope.inverse_frequencies.len();
+        let angles = &self.angles[row * pairs..][..pairs];
+        let turn = |a: &mut f32, b: &mut f32, &[sin, cos]: &[f32; 2]| {
+            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos)
+        };
+        output.copy_from_slice(input);
+        for head in output.chunks_mut(rope.head_size) {
+            match rope.pairing {
+                Pairing::Adjacent => {
+                    for ([a, b], angle) in head.as_chunks_mut().0.iter_mut().zip(angles) {
+                        turn(a, b, angle);
+                    }
+                }
+                Pairing::Split => {
+                    let (firsts, seconds) = head[..2 * pairs].split_at_mut(pairs);
+                    for pair in 0..pairs {
+                        turn(&mut firsts[pair], &mut seconds[pair], &angles[pair]);
+                    }
+                }
+            }
+        }
+    }
 }

@@ -1,31 +1,61 @@
-//! A team of threads that share the blocks of one matrix at a time.
+//! A team of threads that share the tasks of one job at a time.
 //!
 //! A pass is hundreds of short jobs, so an idle worker spins for a moment before it parks. The caller
-//! works too, and waits only for blocks that someone has begun: a worker that the system has not
+//! works too, and waits only for tasks that someone has begun: a worker that the system has not
 //! scheduled holds nothing up.
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::error::contain;
 use crate::{Error, Result};
 
-const SPIN: Duration = Duration::from_micros(100);
+/// After this long a waiting thread offers its core to others, one of which may hold the task it waits for.
+const SPIN: Duration = Duration::from_micros(20);
 
-/// Takes the thread's scratch space, and must not unwind.
-type Job<'a> = &'a (dyn Fn(&mut Vec<f32>) + Sync);
+/// After this long it sleeps. A GPU's layers ask for experts more often, and a wake costs tens of microseconds.
+const PATIENCE: Duration = Duration::from_micros(1000);
+
+/// Takes the number of tasks after its own, and the thread's scratch space. It must not unwind.
+type Job<'a> = &'a (dyn Fn(usize, &mut Vec<f32>) + Sync);
+
+/// Keeps a value's cache line, and the one that is fetched with it, to itself.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
 
 #[derive(Default)]
 struct Board {
-    /// Workers hold the read lock while they run the job, so taking it down waits for them.
-    job: RwLock<Option<Job<'static>>>,
-    /// Counts the jobs posted.
-    round: AtomicUsize,
+    /// Whoever lowers this from a positive number owns a task.
+    unclaimed: AtomicIsize,
+    /// Valid while any task is unfinished.
+    job: AtomicPtr<Job<'static>>,
     closing: AtomicBool,
+    unfinished: Apart<AtomicUsize>,
+}
+
+impl Board {
+    fn has_work(&self) -> bool {
+        self.unclaimed.load(Ordering::Relaxed) > 0
+    }
+
+    fn work(&self, scratch: &mut Vec<f32>) {
+        let mut done = 0;
+        while self.has_work()
+            && let Ok(later) = usize::try_from(self.unclaimed.fetch_sub(1, Ordering::Acquire) - 1)
+        {
+            // SAFETY: the job was posted before its tasks, and `Team::run` keeps it until this one is finished.
+            unsafe { (*self.job.load(Ordering::Relaxed))(later, scratch) };
+            done += 1;
+        }
+        if done > 0 {
+            self.unfinished.0.fetch_sub(done, Ordering::Release);
+        }
+    }
 }
 
 pub(super) struct Team {
@@ -34,38 +64,60 @@ pub(super) struct Team {
     scratch: Vec<f32>,
 }
 
-/// A row-major matrix, lent to the whole team.
-struct Lent<'a> {
-    start: *mut f32,
-    width: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+/// Values that are lent to the whole team.
+pub(super) struct Lent<'a, T> {
+    start: *mut T,
+    length: usize,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the values are reached only through blocks, which do not overlap.
-unsafe impl Sync for Lent<'_> {}
+// SAFETY: the values are reached only through parts, which do not overlap.
+unsafe impl<T: Send> Sync for Lent<'_, T> {}
 
-/// A rectangle of a matrix that one thread alone may write.
-pub(super) struct Block<'a> {
-    matrix: &'a Lent<'a>,
-    rows: Range<usize>,
-    columns: Range<usize>,
+impl<'a, T> Lent<'a, T> {
+    pub fn new(values: &'a mut [T]) -> Self {
+        Lent { start: values.as_mut_ptr(), length: values.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other part that is in use may overlap this one.
+    #[inline]
+    #[allow(clippy::mut_from_ref, reason = "the caller keeps parts apart")]
+    pub unsafe fn part(&self, first: usize, count: usize) -> &mut [T] {
+        assert!(first <= self.length && count <= self.length - first);
+        // SAFETY: the part is inside the values, and the caller's alone.
+        unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.start.add(first), count) }
+    }
 }
 
-impl Block<'_> {
-    pub fn rows(&self) -> Range<usize> {
-        self.rows.clone()
+/// Cuts `items` into runs, one for each thread in each wave. A wave takes half of what is left, so that threads
+/// stream through long runs at first and still end together.
+#[derive(Clone, Copy)]
+struct Runs {
+    items: usize,
+    grain: usize,
+    threads: usize,
+}
+
+impl Runs {
+    /// The first item of each wave, and the length of its runs.
+    fn waves(self) -> impl Iterator<Item = (usize, usize)> {
+        let wave = move |first: usize| {
+            let share = self.items.checked_sub(first).filter(|&left| left > 0)?.div_ceil(self.threads);
+            let is_last = self.threads == 1 || share < 2 * self.grain;
+            Some((first, if is_last { share.max(self.grain) } else { share.div_ceil(2) }))
+        };
+        std::iter::successors(wave(0), move |&(first, length)| wave(first + length * self.threads))
     }
 
-    pub fn columns(&self) -> Range<usize> {
-        self.columns.clone()
+    fn count(self) -> usize {
+        self.waves().map(|(first, length)| (self.items - first).div_ceil(length).min(self.threads)).sum()
     }
 
-    /// The block's part of the matrix's row `row`.
-    pub fn row(&mut self, row: usize) -> &mut [f32] {
-        assert!(self.rows.contains(&row));
-        let offset = row * self.matrix.width + self.columns.start;
-        // SAFETY: `for_each_block` makes each block once, inside the matrix and apart from the others.
-        unsafe { std::slice::from_raw_parts_mut(self.matrix.start.add(offset), self.columns.len()) }
+    fn nth(self, task: usize) -> Range<usize> {
+        let (first, length) = self.waves().nth(task / self.threads).expect("the task was counted");
+        let start = first + task % self.threads * length;
+        start..self.items.min(start + length)
     }
 }
 
@@ -87,57 +139,62 @@ impl Team {
         self.workers.len() + 1
     }
 
-    /// Cuts `matrix` into blocks of at most `[rows, columns]`, and calls `fill` on each with the scratch
-    /// space of the thread that took it. A panic in `fill` becomes an error.
-    pub fn for_each_block(
+    /// Cuts `0..items` into runs, all but the last of at least `grain`, and calls `work` on each with the
+    /// scratch space of the thread that took it. A panic in `work` becomes an error.
+    pub fn for_each_run(
+        &mut self,
+        items: usize,
+        grain: usize,
+        work: impl Fn(Range<usize>, &mut Vec<f32>) + Sync,
+    ) -> Result<()> {
+        self.share(Runs { items, grain: grain.max(1), threads: self.threads() }, &work)
+    }
+
+    /// Calls `fill` with the index and the values of every row of `matrix`, `grain` or more to a thread.
+    pub fn for_each_row(
         &mut self,
         matrix: &mut [f32],
         width: usize,
-        [rows, columns]: [usize; 2],
-        fill: impl Fn(Block, &mut Vec<f32>) + Sync,
+        grain: usize,
+        fill: impl Fn(usize, &mut [f32], &mut Vec<f32>) + Sync,
     ) -> Result<()> {
-        let height = matrix.len() / width;
-        let (down, across) = (height.div_ceil(rows), width.div_ceil(columns));
-        let matrix = &Lent { start: matrix.as_mut_ptr(), width, borrow: PhantomData };
-        let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
-        let job = |scratch: &mut Vec<f32>| {
-            let result = contain(|| {
-                loop {
-                    let index = next.fetch_add(1, Ordering::Relaxed);
-                    if index >= down * across {
-                        return Ok(());
-                    }
-                    let (top, left) = (index / across * rows, index % across * columns);
-                    let (rows, columns) = (top..height.min(top + rows), left..width.min(left + columns));
-                    fill(Block { matrix, rows, columns }, scratch);
-                }
-            });
-            if let Err(error) = result {
+        let (height, matrix) = (matrix.len() / width, Lent::new(matrix));
+        self.for_each_run(height, grain, |rows, scratch| {
+            // SAFETY: each row is in one run.
+            rows.for_each(|row| fill(row, unsafe { matrix.part(row * width, width) }, scratch));
+        })
+    }
+
+    fn share(&mut self, runs: Runs, work: &(dyn Fn(Range<usize>, &mut Vec<f32>) + Sync)) -> Result<()> {
+        let (tasks, failure) = (runs.count(), OnceLock::new());
+        let job = |later: usize, scratch: &mut Vec<f32>| {
+            let task = || {
+                work(runs.nth(tasks - 1 - later), scratch);
+                Ok(())
+            };
+            if let Err(error) = contain(task) {
                 failure.get_or_init(|| error);
             }
         };
-        self.run(&job, (down * across).saturating_sub(1));
+        self.run(&job, tasks);
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    /// Runs `job` here, and on the workers that come in time. At most `helpers` are woken for it.
-    fn run(&mut self, job: Job, helpers: usize) {
-        if helpers == 0 || self.workers.is_empty() {
-            return job(&mut self.scratch);
+    /// Runs the tasks here, and on the workers that come in time.
+    fn run(&mut self, job: Job, tasks: usize) {
+        if tasks == 1 {
+            return job(0, &mut self.scratch);
         }
-        // SAFETY: the job is taken down before this function returns, which waits for every worker that
-        // holds it, and nothing in between unwinds.
-        let posted = unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(job) };
-        self.post(Some(posted));
-        self.board.round.fetch_add(1, Ordering::Release);
-        self.workers.iter().take(helpers).for_each(|worker| worker.thread().unpark());
-        job(&mut self.scratch);
-        self.post(None);
-    }
-
-    fn post(&self, job: Option<Job<'static>>) {
-        let slot = spin_for(|| self.board.job.try_write().ok());
-        *slot.unwrap_or_else(|| self.board.job.write().unwrap_or_else(PoisonError::into_inner)) = job;
+        let board = &*self.board;
+        board.unfinished.0.store(tasks, Ordering::Relaxed);
+        board.job.store((&raw const job).cast_mut().cast(), Ordering::Relaxed);
+        board.unclaimed.store(tasks as isize, Ordering::Release);
+        self.workers.iter().take(tasks.saturating_sub(1)).for_each(|worker| worker.thread().unpark());
+        board.work(&mut self.scratch);
+        while !spin_until(|| board.unfinished.0.load(Ordering::Acquire) == 0) {
+            // Yielding does not let a thread of lower priority run.
+            thread::sleep(SPIN);
+        }
     }
 }
 
@@ -153,33 +210,35 @@ impl Drop for Team {
 }
 
 fn serve(board: &Board) {
-    let (mut served, mut scratch) = (0, Vec::new());
-    while !board.closing.load(Ordering::Acquire) {
-        let Some(round) =
-            spin_for(|| Some(board.round.load(Ordering::Acquire)).filter(|&round| round != served))
-        else {
-            thread::park();
-            continue;
-        };
-        served = round;
-        // The lock is busy only when this round is already over.
-        if let Ok(slot) = board.job.try_read()
-            && let Some(job) = *slot
-        {
-            job(&mut scratch);
+    let (mut scratch, is_closing) = (Vec::new(), || board.closing.load(Ordering::Acquire));
+    while !is_closing() {
+        if spin_until(|| board.has_work() || is_closing()) {
+            board.work(&mut scratch);
+        } else {
+            // The last job's `unpark` may still be pending, and must not buy a second spin.
+            thread::park_timeout(Duration::ZERO);
+            if !board.has_work() && !is_closing() {
+                thread::park();
+            }
         }
     }
 }
 
-/// Polls for as long as sleeping would cost more.
-fn spin_for<T>(mut poll: impl FnMut() -> Option<T>) -> Option<T> {
-    let start = Instant::now();
+/// Polls for as long as sleeping would cost more, and says whether that was enough.
+fn spin_until(is_ready: impl Fn() -> bool) -> bool {
+    let mut start = None;
     loop {
-        let result = poll();
-        if result.is_some() || start.elapsed() > SPIN {
-            return result;
+        for _ in 0..32 {
+            if is_ready() {
+                return true;
+            }
+            std::hint::spin_loop();
         }
-        std::hint::spin_loop();
+        match start.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited > PATIENCE => return false,
+            waited if waited > SPIN => thread::yield_now(),
+            _ => {}
+        }
     }
 }
 
@@ -190,19 +249,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn blocks_cover_the_matrix_once() {
-        let mut team = Team::new(4).unwrap();
-        for shape in [[1, 1], [2, 5], [7, 13], [100, 100]] {
-            let mut matrix = vec![0.0; 7 * 13];
-            let fill = |mut block: Block, _: &mut Vec<f32>| {
-                for row in block.rows() {
-                    for (column, cell) in block.columns().zip(block.row(row)) {
-                        *cell += (row * 13 + column) as f32;
-                    }
-                }
-            };
-            team.for_each_block(&mut matrix, 13, shape, fill).unwrap();
-            assert!(matrix.iter().enumerate().all(|(index, &cell)| cell == index as f32));
+    fn runs_cover_the_items_once() {
+        for threads in [1, 2, 3, 8] {
+            let mut team = Team::new(threads).unwrap();
+            for (items, grain) in
+                (0..70).chain([1000, 7761]).flat_map(|items| [1, 2, 9].map(|grain| (items, grain)))
+            {
+                let mut rows = vec![0.0; 3 * items];
+                team.for_each_row(&mut rows, 3, grain, |index, row, _| row[1] += index as f32).unwrap();
+                assert!(rows.chunks(3).enumerate().all(|(index, row)| row == [0.0, index as f32, 0.0]));
+            }
+        }
+    }
+
+    #[test]
+    fn parked_workers_come_back() {
+        let (mut team, all_working) = (Team::new(3).unwrap(), Barrier::new(3));
+        for pause in [0, 1, 2, 5] {
+            thread::sleep(PATIENCE * pause);
+            team.for_each_run(3, 1, |_, _| _ = all_working.wait()).unwrap();
         }
     }
 
@@ -210,12 +275,12 @@ mod tests {
     fn a_workers_panic_is_an_error_and_the_team_goes_on() {
         let mut team = Team::new(2).unwrap();
         let (both_working, caller) = (Barrier::new(2), thread::current().id());
-        let result = team.for_each_block(&mut [0.0; 2], 2, [1, 1], |_, _| {
+        let result = team.for_each_run(2, 1, |_, _| {
             both_working.wait();
             assert!(thread::current().id() == caller, "on purpose");
         });
         assert_eq!(result.unwrap_err().to_string(), "internal error: on purpose");
-        team.for_each_block(&mut [0.0; 2], 2, [1, 1], |_, _| _ = both_working.wait()).unwrap();
+        team.for_each_run(2, 1, |_, _| _ = both_working.wait()).unwrap();
     }
 
     #[test]

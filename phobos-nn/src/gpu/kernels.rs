@@ -1,16 +1,20 @@
-//! The engine's `.ph` files, compiled and loaded for one model, and launches of them by parameter name.
+//! The engine's `.ph` files, compiled and loaded for one model.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use phobos_codegen::Compiler;
 use phobos_gguf::Format;
-use phobos_ir::device::{Device, Function, Launch, Region};
-use phobos_ir::{Argument, Contract, Dim, ParameterKind, Request};
+use phobos_ir::device::Device;
+use phobos_ir::{Request, env};
 
-use crate::{Error, Progress, Result, Stage};
+use crate::{Error, LoadOptions, Progress, Result, Stage};
 
 /// Each file under `kernels/`, by its path there. The build script lists them.
 const SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernel_sources.rs"));
+
+pub(super) fn sources_digest() -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(SOURCES)
+}
 
 /// A kernel's file with its settings.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,9 +37,20 @@ impl Variant {
         self.set(name, format!("formats/{}.ph", format.name().to_ascii_lowercase()))
     }
 
+    /// Sets a parameter to a file of `folder`, and takes on that file's settings.
+    pub fn module(mut self, name: &'static str, folder: &str, module: &Variant) -> Self {
+        self.settings.extend_from_slice(&module.settings);
+        self.set(name, format!("{folder}/{}.ph", module.file))
+    }
+
     pub fn request(&self) -> Request {
-        let request = Request::file(format!("{}.ph", self.file));
-        let request = SOURCES.iter().fold(request, |request, (name, text)| request.with_file(name, text));
+        let file = format!("{}.ph", self.file);
+        let request = match env::KERNEL_SOURCE_DIR.path() {
+            Some(folder) => Request::file(folder.join(file)),
+            None => SOURCES
+                .iter()
+                .fold(Request::file(file), |request, (name, text)| request.with_file(name, text)),
+        };
         self.settings.iter().fold(request, |request, (name, value)| request.set(name, value))
     }
 }
@@ -45,40 +60,18 @@ pub(super) struct Kernels<D: Device> {
 }
 
 impl<D: Device> Kernels<D> {
-    pub fn load(
-        device: &D,
-        variants: impl IntoIterator<Item = Variant>,
-        progress: &dyn Fn(Progress),
-    ) -> Result<Self> {
-        let mut distinct = Vec::new();
-        for variant in variants {
-            if !distinct.contains(&variant) {
-                distinct.push(variant);
-            }
-        }
-        // A kernel counts half when it is compiled and half when the driver, which compiles it further, has it.
-        let total = distinct.len();
-        let report = |halves: usize| {
-            progress(Progress {
+    pub fn load(device: &D, distinct: Vec<Variant>, options: &LoadOptions) -> Result<Self> {
+        // The compiler sees a cancel for itself.
+        let report = |done: usize, total: usize| {
+            _ = options.report(Progress {
                 stage: Stage::CompilingKernels,
-                done: halves as u64 / 2,
+                done: done as u64,
                 total: total as u64,
-            })
+            });
         };
         let requests: Vec<Request> = distinct.iter().map(Variant::request).collect();
-        let codes = Compiler::new().compile_all(&requests, device.info(), |done, _| report(done)).map_err(
-            |error| match error {
-                phobos_codegen::Error::NotCached { .. } => Error::DeviceUnavailable(error.to_string()),
-                _ => Error::KernelCompile(error.to_string()),
-            },
-        )?;
-
-        let mut functions = HashMap::new();
-        for (variant, code) in distinct.into_iter().zip(&codes) {
-            functions.insert(variant, device.load(code)?);
-            report(total + functions.len());
-        }
-        Ok(Self { functions })
+        let functions = options.compiler().load_all(&requests, device, report)?;
+        Ok(Self { functions: distinct.into_iter().zip(functions).collect() })
     }
 
     pub fn get(&self, variant: &Variant) -> Result<&D::Function> {
@@ -86,58 +79,13 @@ impl<D: Device> Kernels<D> {
     }
 }
 
-/// A launch's arguments by name. Those that the kernel does not have are ignored.
-#[derive(Default)]
-pub(super) struct Arguments {
-    tensors: Vec<(&'static str, Region)>,
-    scalars: Vec<(&'static str, Argument)>,
-    extents: Vec<(&'static str, usize)>,
-}
-
-impl Arguments {
-    /// The tensor has the shape that the kernel declares. One dimension may be left to the region's size.
-    pub fn tensor(mut self, name: &'static str, region: Region) -> Self {
-        self.tensors.push((name, region));
-        self
+impl From<phobos_codegen::Error> for Error {
+    fn from(error: phobos_codegen::Error) -> Error {
+        match error {
+            phobos_codegen::Error::Device(error) => error.into(),
+            phobos_codegen::Error::NotCached { .. } => Error::DeviceUnavailable(error.to_string()),
+            phobos_codegen::Error::Cancelled => Error::Cancelled,
+            _ => Error::KernelCompile(error.to_string()),
+        }
     }
-
-    pub fn scalar(mut self, name: &'static str, value: impl Into<Argument>) -> Self {
-        self.scalars.push((name, value.into()));
-        self
-    }
-
-    pub fn extent(mut self, name: &'static str, size: usize) -> Self {
-        self.extents.push((name, size));
-        self
-    }
-
-    /// A tensor that is not given has no memory, which the contract allows only if it has no elements.
-    pub fn launch<F: Function>(&self, function: &F, grid: Option<[u32; 3]>) -> Result<Launch<F>> {
-        let contract = function.contract();
-        let arguments = contract.parameters.iter().map(|parameter| match &parameter.kind {
-            ParameterKind::Tensor { dims, .. } => {
-                let region = named(&self.tensors, &parameter.name).copied().unwrap_or_default();
-                let shape = self.shape(contract, dims, region.bytes() / parameter.element.bytes() as usize);
-                Ok(Argument::tensor(region, parameter.element, &shape))
-            }
-            _ => named(&self.scalars, &parameter.name).cloned().ok_or_else(|| {
-                Error::Internal(format!("kernel `{}` was given no `{}`", contract.name, parameter.name))
-            }),
-        });
-        Ok(Launch::new(function, &arguments.collect::<Result<Vec<_>>>()?, grid)?)
-    }
-
-    fn shape(&self, contract: &Contract, dims: &[Dim], elements: usize) -> Vec<usize> {
-        let known = |dim: &Dim| match *dim {
-            Dim::Fixed(size) => Some(size as usize),
-            Dim::Extent(index) => named(&self.extents, &contract.extents[index].name).copied(),
-            _ => None,
-        };
-        let rest = elements / dims.iter().filter_map(known).product::<usize>().max(1);
-        dims.iter().map(|dim| known(dim).unwrap_or(rest)).collect()
-    }
-}
-
-fn named<'a, T>(list: &'a [(&str, T)], name: &str) -> Option<&'a T> {
-    list.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
 }

@@ -1,151 +1,176 @@
-//! Sizes and allocates all that a model keeps on the device. Nothing is allocated after loading.
+//! Sizes and allocates all that a model keeps on the device.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use phobos_cuda::Arena;
 use phobos_ir::device::{Device, DeviceInfo, Region};
 
 use super::brief::Brief;
-use super::plan::{Buffer, Output, Plan};
-use super::routes::{self, DECODE_ROWS};
-use super::weights::{Geometry, Weights};
+use super::calls::{Buffer, Place};
+use super::kernels::Kernels;
+use super::persistent;
+use super::plan::Plan;
+use super::slots::Slots;
+use super::weights::{self, Geometry, Weights};
 use crate::backend::PAGE;
-use crate::graph::Heads;
-use crate::{Memory, Result};
+use crate::{Error, LoadOptions, Memory, Result};
 
-/// A pass takes as many rows as have room in this, between the two limits below.
-const ACTIVATION_BYTES: usize = 192 << 20;
+/// A pass takes as many rows as leave the scratch within this, between the two limits below.
+const SCRATCH_BYTES: usize = 256 << 20;
+/// A prompt's pass copies most of the experts that are offloaded, however few its rows.
+const OFFLOAD_SCRATCH_BYTES: usize = 512 << 20;
+/// What a model that does not fit leaves free on the card, for other programs to start with.
+pub(super) const RESERVE_BYTES: usize = 512 << 20;
 /// A multiple of every tile size.
-const LEAST_ROWS: usize = 256;
+pub(super) const LEAST_ROWS: usize = 256;
 const MOST_ROWS: usize = 2048;
-/// Logits are computed for this many rows at a time.
-pub(super) const HEAD_ROWS: usize = 64;
-/// The most blocks between which decode splits one context.
-pub(super) const ATTENTION_SPLITS: usize = 32;
-/// `narrow.ph` pads a row to the widest unit of any format.
-const NARROWED_COLUMNS: usize = 256;
-
-/// The regions that a pass works in.
-pub(super) struct Scratch {
-    residual: Region,
-    attended: Region,
-    hidden: Region,
-    selected: Region,
-    logits: Region,
-    pub queries: Region,
-    pub narrowed: Region,
-    pub scales: Region,
-    pub attention_results: Region,
-    pub attention_arrivals: Region,
-    /// Where the loaders of `streams/bulk.ph` queue.
-    pub queues: Region,
-    pub brief: Region,
-}
-
-impl Scratch {
-    pub fn rows(&self, buffer: Buffer, rows: usize, width: usize) -> Region {
-        let whole = match buffer {
-            Buffer::Residual => self.residual,
-            Buffer::Attended => self.attended,
-            Buffer::Hidden => self.hidden,
-            Buffer::Selected => self.selected,
-            Buffer::Logits => self.logits,
-        };
-        whole.part(0, rows * width * size_of::<f32>())
-    }
-}
 
 pub(super) struct Resident<D: Device> {
     pub weights: Weights,
     /// By layer.
     pub caches: Vec<Region>,
-    pub scratch: Scratch,
+    buffers: BTreeMap<Buffer, Region>,
+    /// Pinned memory that its owner lets the kernels use.
+    pub lent: HashMap<(Buffer, usize), Region>,
+    pub brief: Region,
+    pub mail: Region,
     /// All of the scratch, which also serves to land weights while they load.
     pub whole_scratch: Region,
     pub max_rows: usize,
     pub usage: Memory,
-    _arena: Arena<D>,
+    pub slots: Slots<D>,
 }
 
-pub(super) fn page_bytes(heads: Heads) -> usize {
-    2 * PAGE * heads.kv_width() * size_of::<half::f16>()
+/// The buffer of a place, and the bytes that a call of `rows` uses of it.
+fn scratch_of(place: &Place, rows: usize) -> Option<(Buffer, usize)> {
+    match *place {
+        Place::Scratch(buffer, bytes) => Some((buffer, bytes)),
+        Place::Rows(buffer, bytes) => Some((buffer, rows * bytes)),
+        _ => None,
+    }
 }
 
-pub(super) fn narrowed_bytes(rows: usize, inputs: usize) -> usize {
-    rows * inputs.next_multiple_of(NARROWED_COLUMNS) * size_of::<half::f16>()
+fn buffer_sizes(plan: &Plan, device: &DeviceInfo, max_rows: usize) -> BTreeMap<Buffer, usize> {
+    let mut sizes = BTreeMap::from([(persistent::TABLES, persistent::table_bytes(plan, device))]);
+    for call in plan
+        .samples(device.chip, device.multiprocessors as usize, max_rows)
+        .iter()
+        .flat_map(|calls| &calls.made)
+    {
+        for (buffer, bytes) in
+            call.arguments.tensors.iter().filter_map(|(_, place)| scratch_of(place, call.rows))
+        {
+            let size = sizes.entry(buffer).or_insert(0);
+            *size = bytes.next_multiple_of(256).max(*size);
+        }
+    }
+    sizes
+}
+
+/// About the least that a plan needs, before any kernel has told the exact size of its weights.
+pub(super) fn estimate(plan: &Plan, device: &DeviceInfo, pages: usize) -> usize {
+    let weights: usize = plan.parts.iter().map(|part| part.rows() * part.row_bytes()).sum();
+    let scratch: usize = buffer_sizes(plan, device, LEAST_ROWS).values().sum();
+    plan.page_bytes
+        .iter()
+        .sum::<usize>()
+        .saturating_mul(pages)
+        .saturating_add(weights + plan.slot_bytes + scratch)
+}
+
+/// Spares a model that looks too large the compiling of all its kernels. The error is the allocation's own, so
+/// that what it asks for is enough.
+pub(super) fn refuse_if_too_large<D: Device>(
+    device: &D,
+    limit: usize,
+    plan: &Plan,
+    pages: usize,
+    options: &LoadOptions,
+) -> Result<()> {
+    if estimate(plan, device.info(), pages) <= limit.min(device.free_bytes()?) {
+        return Ok(());
+    }
+    let repacks: HashSet<_> = plan.parts.iter().map(weights::repack).collect();
+    let kernels = Kernels::load(device, repacks.into_iter().collect(), &options.lasting())?;
+    let geometries = plan.parts.iter().map(|part| Geometry::new(part, &kernels));
+    Resident::allocate(device, limit, plan, &geometries.collect::<Result<Vec<_>>>()?, pages).map(drop)
 }
 
 impl<D: Device> Resident<D> {
+    /// Under a tight `limit`, passes get fewer rows.
     pub fn allocate(
-        mut arena: Arena<D>,
-        device: &DeviceInfo,
+        device: &D,
+        limit: usize,
         plan: &Plan,
         geometries: &[Geometry],
         pages: usize,
     ) -> Result<Self> {
-        let widest = |width: &dyn Fn(&Heads) -> usize| plan.kv_layers.iter().map(width).max().unwrap_or(0);
-        let queries = widest(&|heads| heads.query_width());
-        let inputs = plan.projections().map(|projection| plan.inputs(projection)).max().unwrap_or(0);
-        let hidden = plan.projections().map(|projection| match projection.output {
-            Output::Gate => plan.outputs(projection) / 2,
-            Output::Store(Buffer::Hidden) => plan.outputs(projection),
-            _ => 0,
-        });
-        let hidden = hidden.max().unwrap_or(0);
-        let by_row = [4 * plan.width, 4 * queries, 4 * hidden, 2 * queries, narrowed_bytes(1, inputs), 4];
-        let affordable = ACTIVATION_BYTES / by_row.iter().sum::<usize>() / LEAST_ROWS * LEAST_ROWS;
-        let max_rows =
-            affordable.min((pages * PAGE).next_multiple_of(LEAST_ROWS)).clamp(LEAST_ROWS, MOST_ROWS);
-
-        let mut end: usize = 0;
-        let mut place = |bytes: usize| {
-            let offset = end.next_multiple_of(256);
-            end = offset + bytes;
-            (offset, bytes)
-        };
-        let [residual, attended, hidden, queries, narrowed, scales] =
-            by_row.map(|bytes| place(bytes * max_rows));
-        let [selected, logits] =
-            [plan.width, plan.outputs(&plan.head)].map(|width| place(4 * width * HEAD_ROWS));
-        let results =
-            place(4 * DECODE_ROWS * ATTENTION_SPLITS * widest(&|heads| heads.query * (heads.size + 4)));
-        let arrivals = place(4 * DECODE_ROWS * widest(&|heads| heads.query));
-        let queues = place(128 * routes::matvec_blocks(device));
-        let brief = place(Brief::capacity(max_rows, pages));
-        let scratch_bytes = geometries.iter().map(Geometry::chunk_bytes).fold(end, usize::max);
-
-        let groups: [Vec<usize>; 5] = [
+        let mut groups: [Vec<usize>; 5] = [
             geometries.iter().map(Geometry::resident_bytes).collect(),
-            plan.gains.iter().map(|gain| size_of_val(&**gain)).collect(),
-            plan.ropes.iter().map(|rope| rope.head_size / 2 * size_of::<u64>()).collect(),
-            plan.kv_layers.iter().map(|&heads| page_bytes(heads).saturating_mul(pages)).collect(),
-            vec![scratch_bytes],
+            plan.constants.iter().map(Vec::len).collect(),
+            plan.page_bytes.iter().map(|bytes| bytes.saturating_mul(pages)).collect(),
+            Vec::from_iter((plan.slot_bytes > 0).then_some(plan.slot_bytes)),
+            Vec::new(),
         ];
-        let mut regions = arena.allocate_all(&groups.concat())?.into_iter();
-        let [parts, gains, rates, caches, whole] =
-            groups.each_ref().map(|sizes| regions.by_ref().take(sizes.len()).collect::<Vec<_>>());
         let [weights, kv_cache] =
-            [&groups[..3], &groups[3..4]].map(|groups| groups.concat().iter().sum::<usize>() as u64);
-        let within = |(offset, bytes): (usize, usize)| whole[0].part(offset, bytes);
+            [&groups[..2], &groups[2..]].map(|groups| groups.concat().iter().sum::<usize>());
+        let available = limit.min(device.free_bytes()?);
+        let room = available.saturating_sub(weights + kv_cache);
+        let scratch_bytes = if plan.offloaded.is_empty() { SCRATCH_BYTES } else { OFFLOAD_SCRATCH_BYTES };
+        let mut max_rows = (pages * PAGE).next_multiple_of(LEAST_ROWS).min(MOST_ROWS);
+        let sizes = loop {
+            let sizes = buffer_sizes(plan, device.info(), max_rows);
+            if max_rows == LEAST_ROWS || sizes.values().sum::<usize>() <= scratch_bytes.min(room / 2) {
+                break sizes;
+            }
+            max_rows -= LEAST_ROWS;
+        };
+        let brief_bytes = Brief::capacity(max_rows, pages);
+        let used = sizes.values().sum::<usize>() + brief_bytes + super::mail::device_bytes(max_rows);
+        groups[4].push(geometries.iter().map(Geometry::chunk_bytes).fold(used, usize::max));
+
+        // So the arena refuses before it allocates, and never fills a card that others are using.
+        let mut arena = Arena::new(device).limit(available);
+        let mut regions = arena.allocate_all(&groups.concat())?.into_iter();
+        arena.set_limit(limit);
+        let [parts, constants, caches, first_slot, whole] =
+            groups.each_ref().map(|sizes| regions.by_ref().take(sizes.len()).collect::<Vec<_>>());
+        let mut end = 0;
+        let mut place = |bytes: usize| {
+            end += bytes;
+            whole[0].part(end - bytes, bytes)
+        };
+        let [weights, kv_cache, held] = [weights, kv_cache, arena.bytes_held()].map(|bytes| bytes as u64);
         Ok(Self {
-            weights: Weights { parts, gains, rates },
+            weights: Weights { parts, constants },
             caches,
-            scratch: Scratch {
-                residual: within(residual),
-                attended: within(attended),
-                hidden: within(hidden),
-                selected: within(selected),
-                logits: within(logits),
-                queries: within(queries),
-                narrowed: within(narrowed),
-                scales: within(scales),
-                attention_results: within(results),
-                attention_arrivals: within(arrivals),
-                queues: within(queues),
-                brief: within(brief),
-            },
+            buffers: sizes.into_iter().map(|(buffer, bytes)| (buffer, place(bytes))).collect(),
+            lent: HashMap::new(),
+            brief: place(brief_bytes),
+            mail: place(super::mail::device_bytes(max_rows)),
             whole_scratch: whole[0],
             max_rows,
-            usage: Memory { weights, kv_cache, scratch: arena.bytes_held() as u64 - weights - kv_cache },
-            _arena: arena,
+            usage: Memory { weights, kv_cache, expert_cache: 0, scratch: held - weights - kv_cache },
+            slots: Slots::new(arena, plan.slot_bytes, first_slot),
+        })
+    }
+
+    /// Where a place is, for a call of `rows`.
+    pub fn region(&self, place: &Place, rows: usize) -> Result<Region> {
+        Ok(match *place {
+            Place::Part(part) => self.weights.parts[part],
+            Place::Constant(constant) => self.weights.constants[constant],
+            Place::Cache(layer) => self.caches[layer],
+            Place::Lent(buffer, index) => self.lent.get(&(buffer, index)).copied().unwrap_or_default(),
+            Place::Brief(ref words) => Brief::region(self.brief, words.clone()),
+            Place::Scratch(..) | Place::Rows(..) => scratch_of(place, rows)
+                .and_then(|(buffer, bytes)| {
+                    self.buffers
+                        .get(&buffer)
+                        .filter(|whole| whole.bytes() >= bytes)
+                        .map(|whole| whole.part(0, bytes))
+                })
+                .ok_or_else(|| Error::Internal(format!("no sample pass foresaw {place:?} at {rows} rows")))?,
         })
     }
 }

@@ -1,59 +1,72 @@
 //! The backend that runs a graph as Phobos kernels, on a card or in the simulator.
 //!
-//! `plan` fuses the graph into stages, `routes` names the kernels that run them, `memory` and `weights`
-//! set the device up, and `launches` makes a pass's launches. A pass of a few rows is recorded once and
-//! replayed, with only its `brief` changing.
+//! `plan` fuses the graph into `stages`, which make `calls` of kernels. `memory` and `weights` set the
+//! device up, and `launches` binds calls to it. A pass is recorded once and replayed, with only its `brief`
+//! changing, which goes by `mail`.
 
 mod brief;
+mod calls;
+mod fitting;
 mod kernels;
 mod launches;
+mod mail;
 mod memory;
+mod offload;
+mod pace;
+mod parts;
+mod persistent;
 mod plan;
 mod report;
 mod requests;
-mod routes;
+mod slots;
+mod stages;
 #[cfg(all(test, feature = "jit"))]
 mod tests;
 mod weights;
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use phobos_cuda::{Arena, Cuda};
-use phobos_ir::device::{Device, DeviceError, Memory as _, Region};
+use phobos_ir::device::{Device, DeviceError, Launch, Memory as _, Region};
 use phobos_ir::env;
 use phobos_ir::sim::Simulator;
 
-use self::brief::Brief;
+use self::brief::{Brief, Shape};
+use self::calls::Calls;
 use self::kernels::Kernels;
-use self::launches::{Launcher, Launches};
-use self::memory::{HEAD_ROWS, Resident, page_bytes};
-use self::plan::{Buffer, Plan};
+use self::launches::Launches;
+use self::mail::Mail;
+use self::memory::Resident;
+use self::offload::{Itinerary, Offload};
+use self::pace::Slicer;
+pub(crate) use self::persistent::Form;
+use self::persistent::Persistent;
+pub use self::persistent::{Trial, Tuning, tune};
+use self::plan::Plan;
 pub use self::requests::kernel_requests;
-use self::routes::DECODE_ROWS;
+use self::stages::head::{HEAD_ROWS, LOGITS};
 use self::weights::{Geometry, Uploader};
-use crate::backend::{Backend, Batch, Output, PageId, Want};
+use crate::backend::{Backend, Batch, Held, Output, PageId, Slice, SlotId, Want, cut};
 use crate::graph::Graph;
-use crate::{Error, LoadOptions, Memory, Progress, Result};
+use crate::{Error, ExpertCache, LoadOptions, Memory, Result};
+
+/// The most shapes of pass that are remembered.
+const MOST_RECORDED: usize = 256;
 
 /// Readies `graph`, with `pages` KV pages, on `options.device`: a card or the simulator, never `Auto`.
 ///
 /// [`Error::DeviceUnavailable`] is the one error after which `Auto` goes on to the CPU.
-pub(crate) fn open(
-    graph: &Graph,
-    options: &LoadOptions,
-    pages: usize,
-    progress: &dyn Fn(Progress),
-) -> Result<Box<dyn Backend>> {
-    Ok(match &options.device {
+pub(crate) fn open(graph: &Graph, options: &LoadOptions, pages: usize) -> Result<Box<dyn Backend>> {
+    match &options.device {
         crate::Device::Simulator { chip } => {
             let chip = chip.parse().map_err(|error| Error::InvalidArgument(format!("{error}")))?;
-            Box::new(Gpu::new(Simulator::new(chip), graph, options, pages, progress)?)
+            let simulator = options.simulator.clone().unwrap_or_else(|| Simulator::new(chip));
+            fitting::open(options.manners.simulator(simulator), graph, options, pages)
         }
-        crate::Device::Cuda(index) => {
-            Box::new(Gpu::new(Cuda::new(*index)?, graph, options, pages, progress)?)
-        }
-        other => return Err(Error::Internal(format!("`{other}` is not a GPU"))),
-    })
+        crate::Device::Cuda(index) => fitting::open(options.manners.card(*index)?, graph, options, pages),
+        other => Err(Error::Internal(format!("`{other}` is not a GPU"))),
+    }
 }
 
 impl From<DeviceError> for Error {
@@ -69,12 +82,19 @@ impl From<DeviceError> for Error {
 }
 
 struct Gpu<D: Device> {
-    /// Passes of a few rows, by their number and what they want.
-    recorded: HashMap<(usize, Want), D::Graph>,
+    /// The passes that have been seen, and their recordings.
+    recorded: HashMap<(Shape, Want), Option<D::Graph>>,
+    /// In their place, if experts are offloaded.
+    itineraries: HashMap<(Shape, Want), Arc<Itinerary<D::Function>>>,
+    offload: Option<Offload<D>>,
+    /// The most bytes to hold on the device.
+    budget: usize,
+    slicer: Slicer<D>,
     plan: Plan,
     kernels: Kernels<D>,
+    persistent: Persistent<D>,
     resident: Resident<D>,
-    host_brief: D::Pinned,
+    mail: Mail<D>,
     host_logits: D::Pinned,
     stream: D::Stream,
     device: D,
@@ -83,37 +103,27 @@ struct Gpu<D: Device> {
 }
 
 impl<D: Device> Gpu<D> {
-    fn new(
-        device: D,
-        graph: &Graph,
-        options: &LoadOptions,
-        pages: usize,
-        progress: &dyn Fn(Progress),
-    ) -> Result<Self> {
-        let plan = Plan::new(graph)?;
-        let limit = options.vram_limit.map_or(usize::MAX, |limit| limit as usize);
-        // Saves compiling for a model that plainly does not fit.
-        let needed = graph.weight_bytes().saturating_add(graph.kv_bytes(pages * crate::backend::PAGE));
-        let available = limit.min(device.free_bytes()?) as u64;
-        if needed > available {
-            return Err(Error::OutOfDeviceMemory { needed, available });
-        }
-
-        let kernels = Kernels::load(&device, routes::variants(&plan, device.info().chip), progress)?;
+    fn new(device: D, plan: Plan, limit: usize, options: &LoadOptions, pages: usize) -> Result<Self> {
+        let load = || Kernels::load(&device, plan.variants(device.info().chip), options);
+        let (kernels, persistent) = Persistent::load(&device, &plan, options, load)?;
         let geometries =
             plan.parts.iter().map(|part| Geometry::new(part, &kernels)).collect::<Result<Vec<_>>>()?;
-        let resident =
-            Resident::allocate(Arena::new(&device).limit(limit), device.info(), &plan, &geometries, pages)?;
-        let logits = resident.scratch.rows(Buffer::Logits, HEAD_ROWS, plan.outputs(&plan.head));
-        let gpu = Gpu {
+        let resident = Resident::allocate(&device, limit, &plan, &geometries, pages)?;
+        let logits = resident.region(&LOGITS.rows(plan.head.pitch()), HEAD_ROWS)?;
+        let mut gpu = Gpu {
             recorded: HashMap::new(),
-            host_brief: device.allocate_pinned(resident.scratch.brief.bytes())?,
+            itineraries: HashMap::new(),
+            offload: None,
+            budget: limit,
+            slicer: Slicer::new(),
+            mail: Mail::new(&device, resident.brief, resident.mail, resident.max_rows)?,
             host_logits: device.allocate_pinned(logits.bytes())?,
             stream: device.stream()?,
             reports_passes: env::PASS_REPORT.flag(false),
             reports_memory: env::VRAM.flag(false),
             plan,
             kernels,
+            persistent,
             resident,
             device,
         };
@@ -125,141 +135,192 @@ impl<D: Device> Gpu<D> {
             &gpu.plan,
             &geometries,
             &resident.weights,
-            progress,
+            &|step| options.report(step),
         )?;
         // Kernels read past the rows and positions in use, and count arrivals from zero.
         for &region in resident.caches.iter().chain([&resident.whole_scratch]) {
             device.fill(stream, region, 0)?;
         }
         device.synchronize(stream)?;
+        if !gpu.plan.offloaded.is_empty() {
+            let offload =
+                Offload::new(&gpu.device, &gpu.plan.offloaded, &gpu.kernels, &mut gpu.resident, options)?;
+            let shape = Shape { rows: 1, stepped: 1, ..Shape::default() };
+            let (pass, room) = (gpu.itinerary(shape, Want::Nothing)?, gpu.room());
+            gpu.offload.insert(offload).start(&gpu.device, &gpu.stream, &pass, room)?;
+        }
         Ok(gpu)
     }
 
-    fn launches(
-        &self,
-        brief: &Brief,
-        build: impl FnOnce(&mut Launcher<D>) -> Result<()>,
-    ) -> Result<Launches<D::Function>> {
-        let mut launcher =
-            Launcher::new(&self.plan, &self.kernels, &self.resident, self.device.info(), brief);
-        build(&mut launcher)?;
-        Ok(launcher.finish())
+    /// What it holds, apart from any cache of experts.
+    fn fixed_memory(&self) -> Memory {
+        self.resident.slots.added_to(self.resident.usage)
     }
 
-    /// A few rows, with the head applied to all of them so that the launches do not depend on which are wanted.
-    fn decode_launches(&self, brief: &Brief, rows: usize, want: Want) -> Result<Launches<D::Function>> {
-        self.launches(brief, |launcher| {
-            launcher.body(rows, 0)?;
+    /// What the budget leaves for that cache.
+    fn room(&self) -> usize {
+        self.budget.saturating_sub(self.fixed_memory().total() as usize)
+    }
+
+    fn itinerary(&mut self, shape: Shape, want: Want) -> Result<Arc<Itinerary<D::Function>>> {
+        if self.itineraries.len() > MOST_RECORDED {
+            self.itineraries.clear();
+        }
+        if !self.itineraries.contains_key(&(shape, want)) {
+            let body = self.body(shape, want)?;
+            // The frame puts one launch before the body.
+            let handovers = body.handovers.iter().map(|handover| handover.shifted(1)).collect();
+            let pass = Itinerary { launches: self.framed(shape, body.all)?, handovers, rows: shape.rows };
+            self.itineraries.insert((shape, want), Arc::new(pass));
+        }
+        Ok(self.itineraries[&(shape, want)].clone())
+    }
+
+    fn run_leg(&mut self, pass: &Itinerary<D::Function>, leg: usize) -> Result<()> {
+        self.offload.as_mut().map_or(Ok(()), |offload| offload.run_leg(&self.device, &self.stream, pass, leg))
+    }
+
+    fn launches(&self, shape: Shape, build: impl FnOnce(&mut Calls)) -> Result<Launches<D::Function>> {
+        let info = self.device.info();
+        let mut calls = Calls::new(info.chip, info.multiprocessors as usize, shape);
+        build(&mut calls);
+        Launches::new(&calls, &self.kernels, &self.resident)
+    }
+
+    /// Every layer. Unless it wants nothing, the head follows on every row, so that the launches do not
+    /// depend on which are wanted.
+    fn body(&self, shape: Shape, want: Want) -> Result<Launches<D::Function>> {
+        self.launches(shape, |calls| {
+            self.plan.body.iter().for_each(|stage| stage.call(calls));
             if want != Want::Nothing {
-                launcher.head(Buffer::Residual, rows)?;
+                self.plan.head.of_all(calls);
             }
-            if want == Want::Greedy { launcher.greedy(0..rows) } else { Ok(()) }
+            self.plan.head.choose(calls, 0..shape.rows, want);
         })
     }
 
-    fn decode(
-        &mut self,
-        brief: &Brief,
-        used: usize,
-        batch: &Batch,
-        want: Want,
-        output: &mut Output,
-    ) -> Result<()> {
-        let rows = batch.rows.len();
-        if !self.recorded.contains_key(&(rows, want)) {
-            let graph = self.device.record(&self.decode_launches(brief, rows, want)?.all)?;
-            self.recorded.insert((rows, want), graph);
-        }
-        if self.reports_passes {
-            self.send_brief(used)?;
-            report::tally(&self.device, &self.stream, rows, &[&self.decode_launches(brief, rows, want)?])?;
-        }
-        self.send_brief(used)?;
-        self.device.replay(&self.stream, &self.recorded[&(rows, want)])?;
-        self.collect(brief, want, rows, batch.wanted.iter().map(|&row| row as usize), 0, output)
+    /// The body between the launches that fetch its brief and, in decode, that answer.
+    fn framed(&self, shape: Shape, body: Vec<Launch<D::Function>>) -> Result<Vec<Launch<D::Function>>> {
+        let receive = self.mail.receive(&self.kernels, shape.rows)?;
+        let answer =
+            (shape.stepped == shape.rows).then(|| self.mail.answer(&self.kernels, shape.rows, shape.rows));
+        Ok([receive].into_iter().chain(body).chain(answer.transpose()?).collect())
     }
 
-    fn prompt(
-        &self,
-        brief: &Brief,
-        used: usize,
-        runs: usize,
-        batch: &Batch,
-        want: Want,
-        output: &mut Output,
-    ) -> Result<()> {
-        let (rows, wanted) = (batch.rows.len(), batch.wanted.len());
-        let groups = || (0..wanted).step_by(HEAD_ROWS).map(|first| first..wanted.min(first + HEAD_ROWS));
-        let body = self.launches(brief, |launcher| launcher.body(rows, runs))?;
-        let head = |group: std::ops::Range<usize>| {
-            self.launches(brief, |launcher| {
-                launcher.select(rows, group.clone())?;
-                launcher.head(Buffer::Selected, group.len())?;
-                if want == Want::Greedy { launcher.greedy(group) } else { Ok(()) }
-            })
-        };
-        let heads = groups().map(head).collect::<Result<Vec<_>>>()?;
-        if self.reports_passes {
-            self.send_brief(used)?;
-            report::tally(
+    fn launch_all(&self, launches: &[Launch<D::Function>]) -> Result<()> {
+        Ok(launches.iter().try_for_each(|launch| self.device.launch(&self.stream, launch))?)
+    }
+
+    /// Decode is recorded at once. Prompts come in many shapes, and are recorded when one recurs.
+    fn start_body(&mut self, shape: Shape, want: Want) -> Result<()> {
+        if self.offload.is_some() {
+            let pass = self.itinerary(shape, want)?;
+            return self.offload.iter_mut().try_for_each(|it| it.run(&self.device, &self.stream, &pass));
+        }
+        if self.recorded.len() > MOST_RECORDED {
+            self.device.synchronize(&self.stream)?;
+            self.recorded.clear();
+        }
+        match self.recorded.get(&(shape, want)) {
+            Some(Some(graph)) => Ok(self.device.replay(&self.stream, graph)?),
+            None if shape.stepped < shape.rows => {
+                self.recorded.insert((shape, want), None);
+                self.launch_all(&self.framed(shape, self.body(shape, want)?.all)?)
+            }
+            _ => self.record(shape, want).and_then(|()| self.start_body(shape, want)),
+        }
+    }
+
+    fn record(&mut self, shape: Shape, want: Want) -> Result<()> {
+        let launches = self.body(shape, want)?;
+        let launches = self.persistent.fuse(&self.device, &self.stream, &self.resident, launches)?;
+        let graph = self.device.record(&self.framed(shape, launches)?)?;
+        self.recorded.insert((shape, want), Some(graph));
+        Ok(())
+    }
+
+    /// Puts a pass on the stream. It waits only to add any logits that are wanted to `logits`.
+    fn send(&mut self, batch: &Batch, want: Want, logits: &mut Vec<f32>) -> Result<()> {
+        let (shape, of_all) = self.write_brief(batch, want)?;
+        self.start_body(shape, of_all)?;
+        self.conclude(batch, shape, want, logits)
+    }
+
+    /// Describes the next pass. Returns its shape, and what its body wants of all rows.
+    fn write_brief(&mut self, batch: &Batch, want: Want) -> Result<(Shape, Want)> {
+        if self.reports_memory {
+            log::info!("{} MiB of device memory are free", self.device.free_bytes()? >> 20);
+        }
+        self.tend()?;
+        let (shape, brief) = (Shape::of(batch), Brief::new(batch.rows.len()));
+        let is_decode = shape.stepped == shape.rows;
+        brief.write(batch, self.mail.next_brief())?;
+        self.resident.slots.describe(batch, shape, &brief, self.mail.next_brief());
+        self.mail.address(batch, &brief, is_decode);
+        let of_all = if is_decode { want } else { Want::Nothing };
+        if self.reports_passes && self.offload.is_none() {
+            self.launch_all(&[self.mail.receive(&self.kernels, shape.rows)?])?;
+            self.resident.slots.preserving(
                 &self.device,
                 &self.stream,
-                rows,
-                &std::iter::once(&body).chain(&heads).collect::<Vec<_>>(),
+                &batch.spans[batch.spans.len() - shape.prompts..],
+                || report::tally(&self.device, &self.stream, shape.rows, &[&self.body(shape, of_all)?]),
             )?;
         }
-
-        let launch = |launches: &Launches<_>| {
-            launches.all.iter().try_for_each(|launch| self.device.launch(&self.stream, launch))
-        };
-        self.send_brief(used)?;
-        launch(&body)?;
-        for (group, head) in groups().zip(&heads) {
-            launch(head)?;
-            self.collect(brief, want, group.len(), 0..group.len(), group.start, output)?;
-        }
-        if heads.is_empty() { self.collect(brief, want, 0, 0..0, 0, output) } else { Ok(()) }
+        Ok((shape, of_all))
     }
 
-    fn send_brief(&self, words: usize) -> Result<()> {
-        let [to, from] = [self.resident.scratch.brief, self.host_brief.region()]
-            .map(|buffer| Brief::region(buffer, 0..words));
-        Ok(self.device.copy(&self.stream, to, from)?)
-    }
-
-    /// Waits for a head of `computed` rows, and adds the `chosen` ones to `output`. The first of them has
-    /// place `first_answer` in the brief.
-    fn collect(
-        &self,
-        brief: &Brief,
-        want: Want,
-        computed: usize,
-        chosen: impl Iterator<Item = usize>,
-        first_answer: usize,
-        output: &mut Output,
-    ) -> Result<()> {
-        let fetch = |host: &D::Pinned, from: Region| {
-            self.device.copy(&self.stream, host.region().part(0, from.bytes()), from)
-        };
-        let pitch = self.plan.outputs(&self.plan.head);
-        if want == Want::Logits {
-            fetch(&self.host_logits, self.resident.scratch.rows(Buffer::Logits, computed, pitch))?;
-        }
-        fetch(&self.host_brief, Brief::region(self.resident.scratch.brief, 0..brief.best.end))?;
-        self.device.synchronize(&self.stream)?;
-
-        let words: &[u32] = bytemuck::cast_slice(&self.host_brief);
-        if words[brief.failed.start] != 0 {
-            return Err(Error::Device("a kernel gave up waiting for its data".into()));
-        }
-        let logits: &[f32] = bytemuck::cast_slice(&self.host_logits);
-        for row in chosen {
-            match want {
-                Want::Logits => {
-                    output.logits.extend_from_slice(&logits[row * pitch..][..self.plan.vocabulary])
-                }
-                _ => output.tokens.push(brief.token(words, first_answer + row)?),
+    /// Puts what follows a pass's body on the stream.
+    fn conclude(&mut self, batch: &Batch, shape: Shape, want: Want, logits: &mut Vec<f32>) -> Result<()> {
+        if shape.stepped == shape.rows {
+            self.fetch_logits(batch.logit_rows(want).map(|place| batch.wanted[place] as usize), logits)?;
+        } else {
+            let wanted = batch.wanted.len();
+            for group in (0..wanted).step_by(HEAD_ROWS).map(|first| first..wanted.min(first + HEAD_ROWS)) {
+                let head = self.launches(shape, |calls| {
+                    self.plan.head.of_wanted(calls, group.clone());
+                    self.plan.head.choose(calls, group.clone(), want);
+                })?;
+                self.launch_all(&head.all)?;
+                let shown = batch.logit_rows(want).filter(|place| group.contains(place));
+                self.fetch_logits(shown.map(|place| place - group.start), logits)?;
             }
+            self.launch_all(&[self.mail.answer(&self.kernels, shape.rows, wanted)?])?;
+        }
+        self.mail.close(&self.device, &self.stream)
+    }
+
+    /// Waits for the oldest pass that was sent.
+    fn collect(&mut self, want: Want, output: &mut Output) -> Result<()> {
+        let tokens = self.mail.collect(&self.device)?;
+        output.tokens.extend(tokens.filter(|_| want != Want::Logits));
+        Ok(())
+    }
+
+    /// By layer.
+    fn page_regions(&self, page: PageId) -> impl Iterator<Item = Region> {
+        let layers = self.resident.caches.iter().zip(&self.plan.page_bytes);
+        layers.map(move |(cache, &bytes)| cache.part(page as usize * bytes, bytes))
+    }
+
+    fn regions(&self, held: Held) -> Vec<Region> {
+        match held {
+            Held::Page(page) => self.page_regions(page).collect(),
+            Held::Slot(slot) => vec![self.resident.slots.region(slot)],
+        }
+    }
+
+    /// Adds these rows of the latest head to `logits`.
+    fn fetch_logits(&self, rows: impl Iterator<Item = usize> + Clone, logits: &mut Vec<f32>) -> Result<()> {
+        let (pitch, vocabulary) = (self.plan.head.pitch(), self.plan.head.vocabulary);
+        let all = self.resident.region(&LOGITS.rows(pitch), HEAD_ROWS)?;
+        for row in rows.clone() {
+            let [to, from] = [self.host_logits.region(), all].map(|all| all.part(4 * row * pitch, 4 * pitch));
+            self.device.copy(&self.stream, to, from)?;
+        }
+        for row in rows {
+            self.device.synchronize(&self.stream)?;
+            logits.extend_from_slice(&bytemuck::cast_slice(&self.host_logits)[row * pitch..][..vocabulary]);
         }
         Ok(())
     }
@@ -267,22 +328,45 @@ impl<D: Device> Gpu<D> {
 
 impl<D: Device> Backend for Gpu<D> {
     fn run(&mut self, batch: &Batch, want: Want, output: &mut Output) -> Result<()> {
-        match want {
-            Want::Logits => output.logits.clear(),
-            Want::Greedy => output.tokens.clear(),
-            Want::Nothing => {}
+        output.clear();
+        if self.mail.is_empty() {
+            self.send(batch, want, &mut output.logits)?;
         }
-        if self.reports_memory {
-            log::info!("{} MiB of device memory are free", self.device.free_bytes()? >> 20);
+        self.collect(want, output)
+    }
+
+    fn run_slice(
+        &mut self,
+        batch: &Batch,
+        want: Want,
+        output: &mut Output,
+        slice: &mut Slice,
+    ) -> Result<bool> {
+        self.advance(batch, want, output, slice)
+    }
+
+    fn max_rows_within(&self, slice: Duration) -> usize {
+        self.slicer.rows_within(slice).min(self.max_rows())
+    }
+
+    fn streams(&self) -> Vec<usize> {
+        let streams =
+            [&self.stream].into_iter().chain(self.offload.as_ref().and_then(Offload::second_stream));
+        streams.filter_map(|stream| self.device.stream_handle(stream)).collect()
+    }
+
+    /// Logits have one buffer, so a pass that wants any is sent when it is run. So is one that the host takes part in.
+    fn queue(&mut self, batch: &Batch, want: Want) -> Result<bool> {
+        if batch.logit_rows(want).next().is_some() || self.reports_passes || self.offload.is_some() {
+            return Ok(false);
         }
-        let brief = Brief::new(batch.rows.len());
-        let (used, runs) = brief.write(batch, bytemuck::cast_slice_mut(&mut self.host_brief))?;
-        let result = match batch.rows.len() <= DECODE_ROWS {
-            true => self.decode(&brief, used, batch, want, output),
-            false => self.prompt(&brief, used, runs, batch, want, output),
-        };
-        // The next pass rewrites the brief, which work that was queued before a failure may still read.
-        result.inspect_err(|_| _ = self.device.synchronize(&self.stream))
+        self.send(batch, want, &mut Vec::new()).map(|()| true)
+    }
+
+    fn abandon(&mut self) {
+        self.slicer = Slicer::new();
+        self.mail.reset(&self.device, &self.stream);
+        self.offload.iter_mut().for_each(Offload::forget);
     }
 
     fn max_rows(&self) -> usize {
@@ -290,15 +374,73 @@ impl<D: Device> Backend for Gpu<D> {
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId) -> Result<()> {
-        for (cache, &heads) in self.resident.caches.iter().zip(&self.plan.kv_layers) {
-            let page = |id: PageId| cache.part(id as usize * page_bytes(heads), page_bytes(heads));
-            self.device.copy(&self.stream, page(to), page(from))?;
+        let [to, from] = [to, from].map(|page| self.page_regions(page));
+        Ok(to.zip(from).try_for_each(|(to, from)| self.device.copy(&self.stream, to, from))?)
+    }
+
+    fn add_slot(&mut self) -> Result<SlotId> {
+        let (room, bytes) = (self.room(), self.resident.slots.next_bytes());
+        if let Some(offload) = self.offload.as_mut().filter(|_| bytes > 0) {
+            offload.make_way(&self.device, &self.stream, room, bytes)?;
         }
+        self.resident.slots.add(&self.device, &self.stream)
+    }
+
+    fn copy_slot(&mut self, from: SlotId, to: SlotId) -> Result<()> {
+        let slots = &self.resident.slots;
+        Ok(self.device.copy(&self.stream, slots.region(to), slots.region(from))?)
+    }
+
+    /// The slot's next pass does this, as its first position tells it how many were kept.
+    fn keep_drafts(&mut self, _: SlotId, _: usize) -> Result<()> {
         Ok(())
     }
 
+    fn read(&mut self, held: Held) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for region in self.regions(held) {
+            let start = bytes.len();
+            bytes.resize(start + region.bytes(), 0);
+            self.device.read(&self.stream, &mut bytes[start..], region)?;
+        }
+        Ok(bytes)
+    }
+
+    fn write(&mut self, held: Held, bytes: &[u8]) -> Result<()> {
+        let regions = self.regions(held);
+        let parts = cut(bytes, regions.iter().map(|region| region.bytes()))?;
+        Ok(regions
+            .into_iter()
+            .zip(parts)
+            .try_for_each(|(to, part)| self.device.write(&self.stream, to, part))?)
+    }
+
+    /// The kernels define it, so any change to them counts.
+    fn layout(&self) -> String {
+        format!("{} {:x}", self.device.info().chip, kernels::sources_digest())
+    }
+
     fn memory(&self) -> Memory {
-        self.resident.usage
+        Memory { expert_cache: self.expert_cache().map_or(0, |cache| cache.bytes), ..self.fixed_memory() }
+    }
+
+    fn expert_cache(&self) -> Option<ExpertCache> {
+        self.offload.as_ref().map(Offload::statistics)
+    }
+
+    fn tend(&mut self) -> Result<()> {
+        let room = self.room();
+        self.offload.as_mut().map_or(Ok(()), |offload| offload.tend(&self.device, &self.stream, room))
+    }
+
+    fn set_budget(&mut self, bytes: u64) -> Result<()> {
+        self.budget = bytes as usize;
+        self.resident.slots.set_limit(self.budget);
+        let (room, needed) = (self.room(), self.fixed_memory().total());
+        if let Some(offload) = &mut self.offload {
+            offload.resize(&self.device, &self.stream, room)?;
+        }
+        if needed > bytes { Err(Error::OutOfDeviceMemory { needed, available: bytes }) } else { Ok(()) }
     }
 
     fn describe(&self) -> String {

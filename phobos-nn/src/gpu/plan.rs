@@ -1,313 +1,272 @@
 //! Fuses a model's graph into the stages that the kernels run.
 //!
 //! A stage is a projection with whatever can ride on it (the norm before it; the rotation, gating or
-//! residual sum after it), or attention. Decode and prompts run the same stages through different kernels.
+//! residual sum after it), or what mixes tokens between two projections. Each file of `stages/` matches
+//! its own pattern in the graph, and chooses its kernels by the shape of the pass.
 
-use std::sync::Arc;
+use std::collections::HashSet;
 
-use phobos_gguf::{Format, Tensor};
+use phobos_ir::Chip;
 
-use crate::graph::{Graph, Heads, NodeId, Op, Pairing, Rope, SegmentKind, WeightId};
+use super::brief::Shape;
+use super::calls::{Buffer, Calls, Place};
+use super::kernels::Variant;
+use super::parts::{Part, Piece, STRIP};
+use super::slots::slot_bytes;
+use super::stages::experts::ExpertLayer;
+use super::stages::head::Head;
+use super::stages::input::{Input, Norm, Update};
+use super::stages::projection::{Output, RESIDUAL, WIDE};
+use super::stages::transform::{Basis, Transform};
+use super::stages::{Stage, attention, delta, embed, experts, feed_forward, transform};
+use super::weights;
+use crate::graph::{Graph, NodeId, Op, SegmentKind, WeightId};
 use crate::{Error, Result};
 
-/// The rows of a strip of the resident layout. Every width must be a multiple of it.
-pub(super) const STRIP: usize = 16;
-const MAX_HEAD_SIZE: usize = 256;
-
-/// A buffer of f32 activations, with a row for each row of the pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Buffer {
-    Residual,
-    Attended,
-    Hidden,
-    /// The rows of the residual whose logits are wanted.
-    Selected,
-    Logits,
-}
-
-/// Rows of one format in a [`Matrix`].
-#[derive(Clone)]
-pub(super) struct Part {
-    pub tensors: Vec<Tensor>,
-    /// The tensors take turns row by row, instead of following each other.
-    pub interleaved: bool,
-}
-
-impl Part {
-    pub fn format(&self) -> Format {
-        self.tensors[0].format()
-    }
-
-    pub fn columns(&self) -> usize {
-        self.tensors[0].cols()
-    }
-
-    /// With padding to whole strips, which only a vocabulary needs.
-    pub fn rows(&self) -> usize {
-        self.tensors.iter().map(Tensor::rows).sum::<usize>().next_multiple_of(STRIP)
-    }
-
-    /// A row as the model's file has it. A row of padding is empty.
-    pub fn row(&self, mut index: usize) -> &[u8] {
-        if self.interleaved {
-            return self.tensors[index % self.tensors.len()].row(index / self.tensors.len());
-        }
-        for tensor in &self.tensors {
-            match index.checked_sub(tensor.rows()) {
-                Some(later) => index = later,
-                None => return tensor.row(index),
-            }
-        }
-        &[]
-    }
-}
-
-/// One to three indices into [`Plan::parts`].
-pub(super) type Matrix = Vec<usize>;
-
-#[derive(Clone, Copy)]
-pub(super) struct Input {
-    pub buffer: Buffer,
-    /// An index into [`Plan::gains`], and epsilon.
-    pub norm: Option<(usize, f32)>,
-    /// The buffer holds gate and up, which have yet to be combined.
-    pub gated: bool,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Output {
-    Store(Buffer),
-    AddToResidual,
-    /// SwiGLU of interleaved rows, into [`Buffer::Hidden`].
-    Gate,
-    /// Queries, and keys and values into a layer of the cache. `rope` is an index into [`Plan::ropes`].
-    Rotate {
-        layer: usize,
-        heads: Heads,
-        rope: usize,
-    },
-}
-
-#[derive(Clone)]
-pub(super) struct Projection {
-    /// What the pass report calls it.
-    pub name: &'static str,
-    pub input: Input,
-    pub matrix: Matrix,
-    pub output: Output,
-}
-
-pub(super) enum Stage {
-    /// From this part.
-    Embed(usize),
-    Project(Projection),
-    Attend {
-        layer: usize,
-        heads: Heads,
-    },
-}
+/// A branch's result, where that is normed before it joins the residual.
+const UPDATE: Buffer = Buffer("update");
+const OTHER_RESIDUAL: Buffer = Buffer("other residual");
 
 pub(super) struct Plan {
     /// Up to the last layer's output.
-    pub body: Vec<Stage>,
-    pub head: Projection,
+    pub body: Vec<Box<dyn Stage>>,
+    pub head: Head,
     pub parts: Vec<Part>,
-    pub gains: Vec<Arc<[f32]>>,
-    pub ropes: Vec<Arc<Rope>>,
-    pub kv_layers: Vec<Heads>,
-    pub width: usize,
-    pub vocabulary: usize,
+    /// The layers whose experts are not among the parts, but in the host's memory.
+    pub offloaded: Vec<ExpertLayer>,
+    /// Gains, biases and tables, as they go to the device.
+    pub constants: Vec<Vec<u8>>,
+    /// The size of a page in each layer of the KV cache.
+    pub page_bytes: Vec<usize>,
+    /// One sequence's recurrent state.
+    pub slot_bytes: usize,
 }
 
 impl Plan {
-    pub fn new(graph: &Graph) -> Result<Plan> {
+    pub fn new(graph: &Graph, offloads_experts: bool) -> Result<Plan> {
         let mut fuser = Fuser {
             graph,
             body: Vec::new(),
             parts: Vec::new(),
-            gains: Vec::new(),
-            ropes: Vec::new(),
+            offloaded: offloads_experts.then(Vec::new),
+            constants: Vec::new(),
+            embedding: None,
             residual: None,
+            stream: RESIDUAL,
+            pending: None,
         };
-        let mut head = None;
-        for segment in &graph.segments {
-            match (segment.kind, &graph[segment.output()].op) {
-                (SegmentKind::Head, &Op::MatMul { input, weight }) => {
-                    head = Some(fuser.projection("head", input, &[weight], Output::Store(Buffer::Logits))?);
-                }
-                _ => fuser.update_residual(segment.output())?,
-            }
+        for segment in graph.segments.iter().filter(|segment| segment.kind != SegmentKind::Head) {
+            fuser.update_residual(segment.output())?;
         }
-        let (Some(head), Some(residual)) = (head, fuser.residual) else {
-            return unfusable("a model with no head");
-        };
-        let parts = fuser.parts.into_iter().map(|(_, part)| part).collect();
+        fuser.settle();
+        let head = Head::fuse(&mut fuser, graph.logits())?;
+        let Fuser { body, parts, offloaded, constants, .. } = fuser;
         Ok(Plan {
-            body: fuser.body,
+            body,
             head,
             parts,
-            gains: fuser.gains,
-            ropes: fuser.ropes,
-            kv_layers: graph.kv_layers.clone(),
-            width: graph[residual].width,
-            vocabulary: graph.vocab_size(),
+            offloaded: offloaded.unwrap_or_default(),
+            constants,
+            page_bytes: attention::page_bytes(graph),
+            slot_bytes: slot_bytes(graph),
         })
     }
 
-    pub fn inputs(&self, projection: &Projection) -> usize {
-        self.parts[projection.matrix[0]].columns()
+    /// Passes of up to `max_rows` that between them call every kernel, and use each buffer to its limit.
+    pub fn samples(&self, chip: Chip, multiprocessors: usize, max_rows: usize) -> Vec<Calls> {
+        let sample = |shape| {
+            let mut calls = Calls::new(chip, multiprocessors, shape);
+            self.body.iter().for_each(|stage| stage.call(&mut calls));
+            self.head.sample(&mut calls);
+            calls
+        };
+        Shape::samples(max_rows).map(sample).collect()
     }
 
-    pub fn outputs(&self, projection: &Projection) -> usize {
-        projection.matrix.iter().map(|&part| self.parts[part].rows()).sum()
-    }
-
-    /// The body's projections, and then the head.
-    pub fn projections(&self) -> impl Iterator<Item = &Projection> {
-        let body = self
-            .body
-            .iter()
-            .filter_map(|stage| if let Stage::Project(projection) = stage { Some(projection) } else { None });
-        body.chain([&self.head])
+    /// Every kernel that the plan may need, on any card with this chip.
+    pub fn variants(&self, chip: Chip) -> Vec<Variant> {
+        let called = self
+            .samples(chip, 1, super::memory::LEAST_ROWS)
+            .into_iter()
+            .flat_map(|calls| calls.made.into_iter().map(|call| call.variant).chain(calls.alternatives));
+        let mut seen = HashSet::new();
+        called
+            // These also tell the size of an offloaded expert.
+            .chain(
+                self.parts
+                    .iter()
+                    .chain(self.offloaded.iter().flat_map(|layer| &layer.parts))
+                    .map(weights::repack),
+            )
+            .chain(super::mail::variants())
+            .filter(|each| seen.insert(each.clone()))
+            .collect()
     }
 }
 
 /// The CPU can still run such a model, so this is the error that lets `Device::Auto` choose it.
-fn unfusable<T>(what: impl std::fmt::Display) -> Result<T> {
+pub(super) fn unfusable<T>(what: impl std::fmt::Display) -> Result<T> {
     Err(Error::DeviceUnavailable(format!("the GPU's kernels cannot run {what}")))
 }
 
 /// Works back from each segment's output, emitting the stages that a node needs before the node's own.
-struct Fuser<'a> {
-    graph: &'a Graph,
-    body: Vec<Stage>,
-    parts: Vec<(Vec<WeightId>, Part)>,
-    gains: Vec<Arc<[f32]>>,
-    ropes: Vec<Arc<Rope>>,
+pub(super) struct Fuser<'a> {
+    pub graph: &'a Graph,
+    body: Vec<Box<dyn Stage>>,
+    pub parts: Vec<Part>,
+    /// `None` if experts are parts like any other.
+    pub offloaded: Option<Vec<ExpertLayer>>,
+    constants: Vec<Vec<u8>>,
+    /// The embedding's weight and its part, which a tied head shares.
+    pub embedding: Option<(WeightId, usize)>,
     /// The node whose value the residual buffer holds after the stages so far.
     residual: Option<NodeId>,
+    /// That buffer. It is [`RESIDUAL`] unless the model norms its branches' results.
+    stream: Buffer,
+    /// What the buffer still lacks, for the next projection to add.
+    pending: Option<Update>,
 }
 
 impl Fuser<'_> {
-    fn update_residual(&mut self, node: NodeId) -> Result<()> {
-        if self.residual == Some(node) {
-            return Ok(());
-        }
-        let stage = match self.graph[node].op {
-            Op::Embed { table } => Stage::Embed(self.part(&[table], false)?),
-            Op::Add { left, right } => {
-                self.update_residual(left)?;
-                let (input, weight) = self.product(right)?;
-                let name = if matches!(self.graph[input].op, Op::Attention { .. }) { "out" } else { "down" };
-                Stage::Project(self.projection(name, input, &[weight], Output::AddToResidual)?)
-            }
-            _ => return unfusable("this model's residual stream"),
-        };
-        self.body.push(stage);
-        self.residual = Some(node);
-        Ok(())
+    pub fn push(&mut self, stage: impl Stage + 'static) {
+        self.body.push(Box::new(stage));
     }
 
-    fn product(&self, node: NodeId) -> Result<(NodeId, WeightId)> {
+    /// Read-only data on the device. A stage may load it before it waits.
+    pub fn constant<T: bytemuck::Pod>(&mut self, values: &[T]) -> Place {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        Place::Constant(self.constants.iter().position(|known| known == bytes).unwrap_or_else(|| {
+            self.constants.push(bytes.to_vec());
+            self.constants.len() - 1
+        }))
+    }
+
+    pub fn piece(&self, weight: WeightId) -> Piece {
+        Piece { matrix: self.graph[weight].clone(), pairs: None }
+    }
+
+    /// Adds to [`Plan::parts`], and gives the index.
+    pub fn part(&mut self, part: Part) -> Result<usize> {
+        if !part.columns().is_multiple_of(STRIP) {
+            let (name, width) = (part.pieces[0].matrix.tensor.name(), part.columns());
+            return unfusable(format!("{name}, whose width of {width} is no multiple of {STRIP}"));
+        }
+        self.parts.push(part);
+        Ok(self.parts.len() - 1)
+    }
+
+    /// The input and the weight of a product.
+    pub fn product(&self, node: NodeId) -> Result<(NodeId, WeightId)> {
         match self.graph[node].op {
             Op::MatMul { input, weight } => Ok((input, weight)),
             _ => unfusable("an operation that follows no projection"),
         }
     }
 
-    /// Emits one projection for several products of one input.
-    fn project_together(&mut self, name: &'static str, products: &[NodeId], output: Output) -> Result<()> {
-        let (inputs, weights): (Vec<_>, Vec<_>) =
-            products.iter().map(|&node| self.product(node)).collect::<Result<_>>()?;
-        if inputs.iter().any(|&input| input != inputs[0]) {
-            return unfusable(format!("`{name}` projections of different inputs"));
+    /// The one input of several products, and their matrices.
+    ///
+    /// If only some read it in a rotated basis, the others' matrices, which are small, are taken to that basis.
+    pub fn products(&mut self, nodes: &[NodeId]) -> Result<(NodeId, Vec<Piece>)> {
+        let products = nodes.iter().map(|&node| self.product(node)).collect::<Result<Vec<_>>>()?;
+        // A rotation comes after the node that it rotates.
+        let shared = products.iter().map(|&(input, _)| input).max().expect("a stage has a product");
+        let piece = |&(input, weight): &(NodeId, WeightId)| match self.graph[shared].op {
+            _ if input == shared => Ok(self.piece(weight)),
+            Op::Rotate { ref rotation, .. } if self.unrotated(shared) == input => {
+                Ok(Piece { matrix: transform::rotated(&self.graph[weight], rotation)?, pairs: None })
+            }
+            _ => unfusable("projections of different inputs in one stage"),
+        };
+        Ok((shared, products.iter().map(piece).collect::<Result<_>>()?))
+    }
+
+    fn update_residual(&mut self, node: NodeId) -> Result<()> {
+        if self.residual == Some(node) {
+            return Ok(());
         }
-        let projection = self.projection(name, inputs[0], &weights, output)?;
-        self.body.push(Stage::Project(projection));
+        match self.graph[node].op {
+            Op::Embed { table } => embed::fuse(self, table, RESIDUAL)?,
+            Op::Rotate { input, ref rotation, inverse } if let Op::Embed { table } = self.graph[input].op => {
+                embed::fuse(self, table, WIDE)?;
+                let mut input = Input::plain(WIDE, rotation.signs.len());
+                input.basis = Some(Basis::new(self, rotation)?);
+                self.push(Transform { input, inverse, to: RESIDUAL });
+            }
+            Op::Add { left, right } => {
+                self.update_residual(left)?;
+                self.add_to_residual(right)?;
+            }
+            _ => return unfusable("this model's residual stream"),
+        }
+        self.residual = Some(node);
         Ok(())
     }
 
-    fn projection(
-        &mut self,
-        name: &'static str,
-        input: NodeId,
-        weights: &[WeightId],
-        output: Output,
-    ) -> Result<Projection> {
-        let (graph, input) = (self.graph, self.input(input)?);
-        let alike = weights.chunk_by(|&a, &b| graph[a].format() == graph[b].format());
-        let matrix =
-            alike.map(|weights| self.part(weights, matches!(output, Output::Gate))).collect::<Result<_>>()?;
-        Ok(Projection { name, input, matrix, output })
-    }
-
-    /// A tied embedding and head share their part.
-    fn part(&mut self, weights: &[WeightId], interleaved: bool) -> Result<usize> {
-        let tensors: Vec<Tensor> = weights.iter().map(|&weight| self.graph[weight].clone()).collect();
-        if let Some(odd) = tensors.iter().find(|tensor| !tensor.cols().is_multiple_of(STRIP)) {
-            return unfusable(format!(
-                "{}, whose width of {} is no multiple of {STRIP}",
-                odd.name(),
-                odd.cols()
-            ));
-        }
-        Ok(self.parts.iter().position(|(known, _)| known == weights).unwrap_or_else(|| {
-            self.parts.push((weights.to_vec(), Part { tensors, interleaved }));
-            self.parts.len() - 1
-        }))
-    }
-
-    fn input(&mut self, node: NodeId) -> Result<Input> {
+    fn add_to_residual(&mut self, update: NodeId) -> Result<()> {
         let graph = self.graph;
-        let plain = |buffer| Input { buffer, norm: None, gated: false };
+        if experts::matches(graph, update) {
+            return experts::fuse(self, update);
+        }
+        let (product, norm) = match graph[update].op {
+            Op::RmsNorm { input, ref gain, epsilon } => {
+                (input, Some(Norm { gain: self.constant(gain), epsilon }))
+            }
+            _ => (update, None),
+        };
+        let (input, pieces) = self.products(&[product])?;
+        let name = if matches!(graph[self.unrotated(input)].op, Op::SwiGlu { .. }) { "down" } else { "out" };
+        let (input, stack) = (self.input(input)?, self.stack(pieces)?);
+        let output =
+            if norm.is_some() { Output::store(UPDATE, &stack) } else { Output::add(self.stream, &stack) };
+        self.project(name, input, stack, output);
+        let residual = if self.stream == RESIDUAL { OTHER_RESIDUAL } else { RESIDUAL };
+        self.pending = norm.map(|norm| Update { values: UPDATE, norm, residual });
+        Ok(())
+    }
+
+    /// The residual, for a stage that will add any pending update to it.
+    pub fn read_residual(&mut self) -> Input {
+        let mut input = Input::plain(self.stream, self.residual.map_or(0, |node| self.graph[node].width));
+        input.update = self.pending.take();
+        self.stream = input.update.as_ref().map_or(self.stream, |update| update.residual);
+        input
+    }
+
+    /// Adds a pending update in a stage of its own.
+    fn settle(&mut self) {
+        if self.pending.is_some() {
+            let input = self.read_residual();
+            self.push(Transform { input, inverse: false, to: self.stream });
+        }
+    }
+
+    fn unrotated(&self, node: NodeId) -> NodeId {
+        if let Op::Rotate { input, inverse: false, .. } = self.graph[node].op { input } else { node }
+    }
+
+    /// Emits the stages that compute `node`, and says how a projection reads it.
+    pub fn input(&mut self, node: NodeId) -> Result<Input> {
+        let graph = self.graph;
         match graph[node].op {
             Op::RmsNorm { input, ref gain, epsilon } => {
                 let source = if let Op::Select { input } = graph[input].op { input } else { input };
-                if self.residual != Some(source) {
+                if self.residual != Some(source) || gain.len() != graph[node].width {
                     return unfusable("a norm of anything but the residual");
                 }
-                self.gains.push(gain.clone());
-                Ok(Input { norm: Some((self.gains.len() - 1, epsilon)), ..plain(Buffer::Residual) })
+                let mut input = self.read_residual();
+                input.norm = Some(Norm { gain: self.constant(gain), epsilon });
+                Ok(input)
             }
-            Op::SwiGlu { gate, up } => {
-                // Rows can alternate only within one format.
-                let gated = graph[self.product(gate)?.1].format() != graph[self.product(up)?.1].format();
-                self.project_together(
-                    "gate_up",
-                    &[gate, up],
-                    if gated { Output::Store(Buffer::Hidden) } else { Output::Gate },
-                )?;
-                Ok(Input { gated, ..plain(Buffer::Hidden) })
+            Op::Rotate { input, ref rotation, inverse: false } => {
+                self.settle();
+                let mut input = self.input(input)?;
+                input.basis = Some(Basis::new(self, rotation)?);
+                Ok(input)
             }
-            Op::Attention { query, key, value, layer, heads } => {
-                self.attention([query, key, value], layer, heads)?;
-                Ok(plain(Buffer::Attended))
-            }
+            Op::SwiGlu { gate, up } => feed_forward::fuse(self, gate, up),
+            Op::DeltaNet { .. } => delta::fuse(self, node),
+            Op::Attention { .. } | Op::SigmoidGate { .. } => attention::fuse(self, node),
             _ => unfusable("a projection of this model's kind of input"),
         }
-    }
-
-    fn attention(&mut self, [query, key, value]: [NodeId; 3], layer: usize, heads: Heads) -> Result<()> {
-        if !heads.size.is_multiple_of(STRIP) || heads.size > MAX_HEAD_SIZE {
-            return unfusable(format!(
-                "heads of {}: they take multiples of {STRIP} up to {MAX_HEAD_SIZE}",
-                heads.size
-            ));
-        }
-        let (Op::Rope { input: query, rope }, Op::Rope { input: key, rope: key_rope }) =
-            (&self.graph[query].op, &self.graph[key].op)
-        else {
-            return unfusable("attention with no rotation");
-        };
-        if rope != key_rope || rope.pairing != Pairing::Adjacent {
-            return unfusable("this model's rotation");
-        }
-        let rope = self.ropes.iter().position(|known| known == rope).unwrap_or_else(|| {
-            self.ropes.push(rope.clone());
-            self.ropes.len() - 1
-        });
-        self.project_together("qkv", &[*query, *key, value], Output::Rotate { layer, heads, rope })?;
-        self.body.push(Stage::Attend { layer, heads });
-        Ok(())
     }
 }

@@ -1,16 +1,15 @@
 //! Puts a model's weights on the device, in the resident layout of `kernels/weights/layout.ph`.
 
-use std::f64::consts::TAU;
 use std::thread;
 
 use phobos_cuda::Staging;
 use phobos_ir::device::{Device, Function, Region};
 use phobos_ir::{Dim, ParameterKind};
 
-use super::kernels::{Arguments, Kernels};
-use super::plan::{Part, Plan, STRIP};
-use super::routes;
-use crate::graph::Rope;
+use super::calls::Arguments;
+use super::kernels::{Kernels, Variant};
+use super::parts::{Part, STRIP};
+use super::plan::Plan;
 use crate::{Error, Progress, Result, Stage};
 
 /// Rows travel in chunks of about this size, in the file's layout, and a kernel repacks each.
@@ -19,11 +18,14 @@ const CHUNK_BYTES: usize = 32 << 20;
 const COPY_THREADS: usize = 8;
 const BYTES_PER_THREAD: usize = 1 << 20;
 
-/// Where each of a plan's parts, gains and ropes is.
+/// Where each of a plan's parts and constants is.
 pub(super) struct Weights {
     pub parts: Vec<Region>,
-    pub gains: Vec<Region>,
-    pub rates: Vec<Region>,
+    pub constants: Vec<Region>,
+}
+
+pub(super) fn repack(part: &Part) -> Variant {
+    Variant::of("repack").format("FORMAT", part.format())
 }
 
 /// The sizes of a part, as its format's `.ph` file has them.
@@ -38,7 +40,7 @@ pub(super) struct Geometry {
 
 impl Geometry {
     pub fn new<D: Device>(part: &Part, kernels: &Kernels<D>) -> Result<Geometry> {
-        let contract = kernels.get(&routes::repack(part))?.contract();
+        let contract = kernels.get(&repack(part))?.contract();
         let last_axis =
             |parameter: usize| match contract.parameters.get(parameter).map(|parameter| &parameter.kind) {
                 Some(ParameterKind::Tensor { dims, .. }) if let Some(&Dim::Fixed(size)) = dims.last() => {
@@ -47,7 +49,7 @@ impl Geometry {
                 _ => Err(Error::Internal("`repack` does not state the size of a unit".into())),
             };
         let (file_bytes, words) = (last_axis(0)?, last_axis(1)?);
-        let units = part.tensors[0].row_bytes().div_ceil(file_bytes);
+        let units = part.row_bytes().div_ceil(file_bytes);
         Ok(Geometry {
             units,
             row_bytes: units * file_bytes,
@@ -84,20 +86,17 @@ impl<D: Device> Uploader<'_, D> {
         plan: &Plan,
         geometries: &[Geometry],
         weights: &Weights,
-        progress: &dyn Fn(Progress),
+        progress: &dyn Fn(Progress) -> Result<()>,
     ) -> Result<()> {
         let mut staging = Staging::new(self.device, self.landing.bytes());
-        for (gain, &region) in plan.gains.iter().zip(&weights.gains) {
-            staging.write(self.stream, region, bytemuck::cast_slice(gain))?;
-        }
-        for (rope, &region) in plan.ropes.iter().zip(&weights.rates) {
-            staging.write(self.stream, region, bytemuck::cast_slice(&rates(rope)))?;
+        for (constant, &region) in plan.constants.iter().zip(&weights.constants) {
+            staging.write(self.stream, region, constant)?;
         }
 
         let total = geometries.iter().map(|geometry| geometry.resident_bytes() as u64).sum();
         let mut done = 0;
         for ((part, geometry), region) in plan.parts.iter().zip(geometries).zip(&weights.parts) {
-            let repack = self.kernels.get(&routes::repack(part))?;
+            let repack = self.kernels.get(&repack(part))?;
             for first in (0..geometry.strips).step_by(geometry.strips_per_chunk()) {
                 let strips = geometry.strips_per_chunk().min(geometry.strips - first);
                 let file = self.landing.part(0, strips * STRIP * geometry.row_bytes);
@@ -105,11 +104,11 @@ impl<D: Device> Uploader<'_, D> {
                     copy_rows(part, first * STRIP, geometry.row_bytes, chunk)
                 })?;
                 let packed = region.part(first * geometry.strip_bytes, strips * geometry.strip_bytes);
-                let arguments = Arguments::default().tensor("file", file).tensor("packed", packed);
+                let arguments = Arguments::new().tensor("file", file).tensor("packed", packed);
                 self.device
-                    .launch(self.stream, &arguments.extent("UNITS", geometry.units).launch(repack, None)?)?;
+                    .launch(self.stream, &arguments.extent("UNITS", geometry.units).launch(repack)?)?;
                 done += packed.bytes() as u64;
-                progress(Progress { stage: Stage::LoadingWeights, done, total });
+                progress(Progress { stage: Stage::LoadingWeights, done, total })?;
             }
         }
         Ok(self.device.synchronize(self.stream)?)
@@ -133,14 +132,4 @@ fn copy_rows(part: &Part, first: usize, row_bytes: usize, chunk: &mut [u8]) {
         shares.for_each(|(first, rows)| _ = scope.spawn(move || copy(first, rows)));
         own.into_iter().for_each(|(first, rows)| copy(first, rows));
     });
-}
-
-/// How far each pair of a head turns with each position, in 2^-64 of a turn.
-fn rates(rope: &Rope) -> Vec<u64> {
-    let turns = rope.inverse_frequencies.iter().map(|&radians| (f64::from(radians) / TAU).rem_euclid(1.0));
-    turns
-        .map(|turns| (turns * 2f64.powi(64)) as u64)
-        .chain(std::iter::repeat(0))
-        .take(rope.head_size / 2)
-        .collect()
 }

@@ -1,20 +1,39 @@
 //! Architectures. Each is a function from a file to a [`Graph`].
 
+mod attention;
+mod basis;
+mod delta;
+mod feed_forward;
+mod glm4;
 mod llama;
+mod network;
+mod qwen35;
+mod rope;
 mod source;
 
-use phobos_gguf::ModelFile;
+use std::collections::BTreeMap;
 
+use phobos_gguf::{ModelFile, Tensor};
+
+use self::network::Network;
 use self::source::Source;
 use crate::graph::Graph;
-use crate::{LoadOptions, Progress, Result, Stage};
+use crate::{Format, LoadOptions, Progress, Result, Stage};
 
 type Builder = fn(&Source) -> Result<Graph>;
 
-const ARCHITECTURES: &[(&str, Builder)] = &[("llama", llama::build)];
+const ARCHITECTURES: &[(&str, Builder)] = &[
+    ("llama", llama::llama),
+    ("qwen2", llama::qwen2),
+    ("qwen3", llama::qwen3),
+    ("qwen3moe", llama::qwen3moe),
+    ("qwen35", qwen35::qwen35),
+    ("qwen35moe", qwen35::qwen35moe),
+    ("glm4", glm4::glm4),
+];
 
 /// Builds the file's graph. It checks every shape, and reads no matrix.
-pub(crate) fn build(file: &ModelFile) -> Result<Graph> {
+pub(crate) fn build(file: &ModelFile, options: &LoadOptions) -> Result<Graph> {
     let architecture = file.architecture()?;
     let Some((_, builder)) = ARCHITECTURES.iter().find(|(name, _)| *name == architecture) else {
         let supported = ARCHITECTURES.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
@@ -22,20 +41,27 @@ pub(crate) fn build(file: &ModelFile) -> Result<Graph> {
         return Err(file.unsupported(cause).into());
     };
     let source = Source::new(file, architecture);
-    let graph = builder(&source)?;
+    let mut graph = builder(&source)?;
     source.refuse_unread()?;
+    graph.kv_type = options.kv_type_for(&graph)?;
     Ok(graph)
 }
 
 /// Quantises the graph's float matrices, if `options` ask for that.
 pub(crate) fn quantize(graph: &mut Graph, options: &LoadOptions) -> Result<()> {
-    let mut jobs: Vec<_> =
-        graph.weights.iter_mut().filter_map(|weight| Some((options.new_format(weight)?, weight))).collect();
-    let (mut done, total) = (0, jobs.iter().map(|(_, weight)| weight.byte_len() as u64).sum());
-    for (format, weight) in &mut jobs {
-        done += weight.byte_len() as u64;
-        **weight = weight.quantize(*format)?;
-        options.report(Progress { stage: Stage::Quantizing, done, total });
+    // The parts of a fused tensor share it, and so share its conversion.
+    let mut jobs: BTreeMap<String, (Format, Vec<&mut Tensor>)> = BTreeMap::new();
+    for tensor in graph.weights.iter_mut().map(|weight| &mut weight.tensor) {
+        if let Some(format) = options.new_format(tensor) {
+            jobs.entry(tensor.name().into()).or_insert((format, Vec::new())).1.push(tensor);
+        }
+    }
+    let (mut done, total) = (0, jobs.values().map(|(_, uses)| uses[0].byte_len() as u64).sum());
+    for (format, uses) in jobs.into_values() {
+        done += uses[0].byte_len() as u64;
+        let quantized = uses[0].quantize(format)?;
+        uses.into_iter().for_each(|tensor| *tensor = quantized.clone());
+        options.report(Progress { stage: Stage::Quantizing, done, total })?;
     }
     Ok(())
 }

@@ -5,11 +5,10 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use phobos_gguf::{FromValue, ModelFile, Tensor, Value};
 
-use crate::graph::{Heads, Pairing, Rope};
+use crate::graph::Heads;
 use crate::{Error, Result};
 
 /// Keeps the product of two sizes far from overflow.
@@ -31,7 +30,7 @@ const SIGNIFICANT_KEYS: &[&str] = &[
 ];
 
 pub(super) struct Source<'a> {
-    file: &'a ModelFile,
+    pub file: &'a ModelFile,
     architecture: &'a str,
     /// The names of tensors and keys.
     read: RefCell<HashSet<String>>,
@@ -44,12 +43,20 @@ impl<'a> Source<'a> {
     }
 
     pub fn size(&self, name: &str) -> Result<usize> {
-        let size = self.file.get(&self.key(name))?;
-        self.check(name, size, (1..=MAX_SIZE).contains(&size), &format!("from 1 to {MAX_SIZE}"))
+        self.size_up_to(name, MAX_SIZE)
     }
 
-    fn size_or(&self, name: &str, default: usize) -> Result<usize> {
+    pub fn size_up_to(&self, name: &str, most: usize) -> Result<usize> {
+        let size = self.file.get(&self.key(name))?;
+        self.check(name, size, (1..=most).contains(&size), &format!("from 1 to {most}"))
+    }
+
+    pub fn size_or(&self, name: &str, default: usize) -> Result<usize> {
         self.optional::<&Value>(name)?.map_or(Ok(default), |_| self.size(name))
+    }
+
+    pub fn positive_or(&self, name: &str, default: f32) -> Result<f32> {
+        self.optional::<&Value>(name)?.map_or(Ok(default), |_| self.positive(name))
     }
 
     pub fn positive(&self, name: &str) -> Result<f32> {
@@ -72,7 +79,8 @@ impl<'a> Source<'a> {
         Ok(layers)
     }
 
-    pub fn heads(&self, width: usize) -> Result<Heads> {
+    pub fn heads(&self) -> Result<Heads> {
+        let width = self.size("embedding_length")?;
         let query = self.size("attention.head_count")?;
         let kv = self.size_or("attention.head_count_kv", query)?;
         self.check("attention.head_count_kv", kv, query.is_multiple_of(kv), "a divisor of the head count")?;
@@ -88,36 +96,17 @@ impl<'a> Source<'a> {
         Ok(Heads { query, kv, size })
     }
 
-    pub fn rope(&self, head_size: usize, pairing: Pairing) -> Result<Arc<Rope>> {
-        let rotated = self.size_or("rope.dimension_count", head_size)?;
-        let fits = rotated.is_multiple_of(2) && rotated <= head_size;
-        let pairs = self.check("rope.dimension_count", rotated, fits, "even, and at most the head size")? / 2;
-        let positive_or =
-            |name, default| self.optional::<&Value>(name)?.map_or(Ok(default), |_| self.positive(name));
-        let base = f64::from(positive_or("rope.freq_base", 10_000.0)?);
-
-        // A factor with no type means linear scaling, and a factor of 0 means none.
-        let factor_key =
-            ["rope.scaling.factor", "rope.scale_linear"].into_iter().find(|name| !self.is_zero(name));
-        let stretch = match self.optional("rope.scaling.type")?.unwrap_or("linear") {
-            "none" => 1.0,
-            "linear" => factor_key.map_or(Ok(1.0), |name| self.positive(name))?,
-            other => return Err(self.unsupported(&format!("the RoPE scaling `{other}`"))),
-        };
-        if positive_or("rope.scaling.attn_factor", 1.0)? != 1.0 {
-            return Err(self.unsupported("`rope.scaling.attn_factor`"));
-        }
-
-        let divisors =
-            if self.has("rope_freqs") { self.vector("rope_freqs", pairs)? } else { vec![1.0; pairs].into() };
-        if !divisors.iter().all(|divisor| *divisor > 0.0) {
-            return Err(self.invalid("tensor `rope_freqs.weight` holds a value that is not positive".into()));
-        }
-        let frequency = |(pair, &divisor): (usize, &f32)| {
-            (base.powf(-(pair as f64) / pairs as f64) / f64::from(divisor * stretch)) as f32
-        };
-        let inverse_frequencies = divisors.iter().enumerate().map(frequency).collect();
-        Ok(Arc::new(Rope { head_size, pairing, inverse_frequencies }))
+    /// One flag for each layer, if the file has them.
+    pub fn layer_flags(&self, name: &str) -> Result<Option<Vec<bool>>> {
+        let Some(flags) = self.optional::<Vec<bool>>(name)? else { return Ok(None) };
+        let (count, layers) = (flags.len(), self.layers()?);
+        self.check(
+            name,
+            format!("{count} long"),
+            count >= layers,
+            &format!("as long as the {layers} layers"),
+        )?;
+        Ok(Some(flags))
     }
 
     pub fn refuse_unless_zero(&self, name: &str) -> Result<()> {
@@ -128,12 +117,12 @@ impl<'a> Source<'a> {
         }
     }
 
-    fn is_zero(&self, name: &str) -> bool {
+    pub fn is_zero(&self, name: &str) -> bool {
         matches!(self.optional::<f64>(name), Ok(None | Some(0.0)))
             || matches!(self.optional(name), Ok(Some(false)))
     }
 
-    fn optional<T: FromValue<'a>>(&self, name: &str) -> Result<Option<T>> {
+    pub fn optional<T: FromValue<'a>>(&self, name: &str) -> Result<Option<T>> {
         Ok(self.file.optional(&self.key(name))?)
     }
 
@@ -142,7 +131,7 @@ impl<'a> Source<'a> {
         format!("{}.{name}", self.architecture)
     }
 
-    fn check<T: std::fmt::Display>(&self, name: &str, value: T, valid: bool, rule: &str) -> Result<T> {
+    pub fn check<T: std::fmt::Display>(&self, name: &str, value: T, valid: bool, rule: &str) -> Result<T> {
         if valid {
             Ok(value)
         } else {
@@ -151,10 +140,10 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Tensors. Their names leave out `.weight`.
+/// Tensors.
 impl Source<'_> {
     pub fn has(&self, name: &str) -> bool {
-        self.file.optional_tensor(&format!("{name}.weight")).is_some()
+        self.file.optional_tensor(name).is_some()
     }
 
     /// The embedding's rows, which may be more than the tokenizer's tokens.
@@ -162,20 +151,17 @@ impl Source<'_> {
         Ok(self.file.tensor("token_embd.weight")?.rows())
     }
 
-    pub fn vector(&self, name: &str, length: usize) -> Result<Arc<[f32]>> {
-        Ok(self.matrix(name, length, 1)?.to_f32().into())
-    }
-
-    pub fn matrix(&self, name: &str, cols: usize, rows: usize) -> Result<Tensor> {
-        let name = format!("{name}.weight");
-        let tensor = self.file.tensor(&name)?;
-        if (tensor.cols(), tensor.rows()) != (cols, rows) {
-            let (found, expected) = (tensor.shape(), &[cols, rows][..if rows == 1 { 1 } else { 2 }]);
+    /// Sizes of 1 at the end of a shape do not count, since writers differ on them.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let tensor = self.file.tensor(name)?;
+        let found = tensor.shape();
+        let size = |shape: &[usize], axis: usize| shape.get(axis).copied().unwrap_or(1);
+        if (0..found.len().max(shape.len())).any(|axis| size(found, axis) != size(shape, axis)) {
             let cause =
-                format!("tensor `{name}` has the shape {found:?}, but the metadata implies {expected:?}");
+                format!("tensor `{name}` has the shape {found:?}, but the metadata implies {shape:?}");
             return Err(self.invalid(cause));
         }
-        self.read.borrow_mut().insert(name);
+        self.read.borrow_mut().insert(name.into());
         Ok(tensor)
     }
 
@@ -187,11 +173,11 @@ impl Source<'_> {
         SIGNIFICANT_KEYS.iter().copied().filter(is_unread).try_for_each(|name| self.refuse_unless_zero(name))
     }
 
-    fn invalid(&self, cause: String) -> Error {
+    pub fn invalid(&self, cause: String) -> Error {
         self.file.invalid(cause).into()
     }
 
-    fn unsupported(&self, what: &str) -> Error {
+    pub fn unsupported(&self, what: &str) -> Error {
         self.file.unsupported(format!("{what} is not supported in a `{}` model", self.architecture)).into()
     }
 }

@@ -13,7 +13,7 @@ fn logits(writer: &Writer, options: &LoadOptions) -> Vec<f32> {
 }
 
 #[track_caller]
-fn assert_refused(writer: &Writer, expected: &str) {
+pub fn assert_refused(writer: &Writer, expected: &str) {
     let path = save(writer);
     let error = Model::load_with(&path, &cpu()).unwrap_err().to_string();
     assert!(error.contains(expected) && error.contains(path.to_str().unwrap()), "{error}");
@@ -25,7 +25,7 @@ fn settings_that_are_unknown_or_impossible_are_refused_by_name() {
         ("general.architecture", "mamba".into(), "architecture `mamba` is not supported"),
         ("tokenizer.ggml.pre", "falcon".into(), "pre-tokenizer `falcon`"),
         ("llama.expert_count", 8u32.into(), "llama.expert_count"),
-        ("llama.rope.scaling.type", "yarn".into(), "RoPE scaling `yarn`"),
+        ("llama.rope.scaling.type", "longrope".into(), "RoPE scaling `longrope`"),
         ("llama.attention.sliding_window", 4096u32.into(), "sliding_window"),
         ("llama.attention.value_length", 32u32.into(), "value_length"),
         ("llama.attention.head_count", 0u32.into(), "head_count` is 0"),
@@ -34,6 +34,7 @@ fn settings_that_are_unknown_or_impossible_are_refused_by_name() {
         ("llama.rope.dimension_count", 66u32.into(), "dimension_count"),
         ("llama.rope.freq_base", f32::NAN.into(), "freq_base"),
         ("llama.block_count", (1u32 << 30).into(), "`blk.2.attn_norm.weight` is missing"),
+        ("llama.block_count", 4_000_000_000u32.into(), "block_count` is 4000000000"),
         ("llama.block_count", 1u32.into(), "the tensor `blk.1."),
         ("llama.embedding_length", u64::MAX.into(), "embedding_length"),
         ("llama.feed_forward_length", 512u32.into(), "[256, 256], but the metadata implies [256, 512]"),
@@ -46,8 +47,8 @@ fn settings_that_are_unknown_or_impossible_are_refused_by_name() {
 
 #[test]
 fn a_tensor_that_is_missing_or_would_be_ignored_is_refused_by_name() {
-    let bias = Tensor::from_f32("blk.0.attn_q.bias", &[256], &[1.0; 256]).unwrap();
-    assert_refused(Tiny::default().writer().add(bias), "`blk.0.attn_q.bias` is not supported");
+    let bias = Tensor::from_f32("blk.0.attn_norm.bias", &[256], &[1.0; 256]).unwrap();
+    assert_refused(Tiny::default().writer().add(bias), "`blk.0.attn_norm.bias` is not supported");
     assert_refused(
         Tiny::default().writer().remove("blk.1.ffn_up.weight"),
         "`blk.1.ffn_up.weight` is missing",
@@ -55,13 +56,10 @@ fn a_tensor_that_is_missing_or_would_be_ignored_is_refused_by_name() {
 }
 
 #[test]
-fn a_block_that_drafts_tokens_is_skipped_with_or_without_its_tensors() {
-    let expected = logits(&Tiny::default().writer(), &cpu());
-    for layers in [2, 3] {
-        let mut writer = Tiny { layers, ..Tiny::default() }.writer();
-        writer.set("llama.block_count", 3u32).set("llama.nextn_predict_layers", 1u32);
-        assert!(logits(&writer, &cpu()) == expected);
-    }
+fn a_vocabulary_that_is_larger_than_the_embedding_is_refused() {
+    let mut writer = Tiny { tied: true, ..Tiny::default() }.writer();
+    writer.add(Tensor::random("token_embd.weight", &[256, 200], Format::F16, 1.0, 1).unwrap());
+    assert_refused(&writer, "260 tokens, but the embedding has 200 rows");
 }
 
 #[test]

@@ -1,16 +1,44 @@
+mod allocations;
+mod architectures;
+mod attention;
+mod census;
 mod chat;
+#[cfg(feature = "constraints")]
+mod constraints;
+mod delta;
+mod experts;
+mod failures;
+mod formats;
+mod fuzzing;
 mod gpu;
+mod guest;
+mod hosts;
 mod loading;
+mod offload;
+mod oracle;
+mod parrot;
+mod persistent;
+mod references;
+mod replies;
+mod saves;
 mod sessions;
+mod small_cards;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod soak;
+mod split;
+mod templates;
 mod textbook;
 mod tiny;
+mod tools;
 mod values;
+mod variants;
 mod walks;
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use phobos_cuda::Cuda;
+use phobos_gguf::ModelFile;
 use phobos_nn::{Device, LoadOptions, Model};
 
 /// A way to run a model. The tests of values and sessions go through every one.
@@ -18,14 +46,23 @@ struct Target {
     options: LoadOptions,
     /// Whether it can run a real model in a test's time.
     fast: bool,
+    /// Whether it rounds activations to bytes for products with quantised weights.
+    rounds: bool,
 }
 
 /// The relative error allowed in logits. It comes from the f16 KV cache and tensor-core operands.
 const TOLERANCE: f64 = 5e-3;
 
+/// The error allowed where activations are rounded to bytes. That alone moves a product by about 6e-3, and the
+/// errors of a model's products add up. The kernels' unit tests hold the rest of their arithmetic to f32's.
+const BYTE_TOLERANCE: f64 = 4e-2;
+
 fn targets() -> Vec<Target> {
-    let target = |options, fast| Target { options, fast };
-    let mut targets = vec![target(cpu(), true), target(cpu().cpu_oracle(true).threads(1), false)];
+    let target = |options, fast| Target { options, fast, rounds: false };
+    let mut targets = vec![
+        Target { rounds: true, ..target(cpu(), true) },
+        target(cpu().cpu_oracle(true).threads(1), false),
+    ];
     targets.extend(gpus().into_iter().map(|device| {
         let on_card = matches!(device, Device::Cuda(_));
         target(LoadOptions::new().device(device), on_card)
@@ -43,6 +80,12 @@ fn gpus() -> Vec<Device> {
 }
 
 impl Target {
+    fn tolerance(&self, path: &Path) -> f64 {
+        let is_quantized =
+            ModelFile::open(path).unwrap().tensors().iter().any(|tensor| tensor.format().is_quantized());
+        if self.rounds && is_quantized { BYTE_TOLERANCE } else { TOLERANCE }
+    }
+
     fn load(&self, path: &Path) -> Model {
         Model::load_with(path, &self.options).unwrap_or_else(|error| panic!("{:?}: {error}", self.options))
     }
@@ -54,6 +97,29 @@ fn cpu() -> LoadOptions {
 
 fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
+}
+
+/// A file among the checks that are too large for the repository, unless the test must be skipped.
+fn shared(name: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os("PHOBOS_TEST_SHARED");
+    if folder.is_none() {
+        eprintln!("skipped: the test of {name}, since PHOBOS_TEST_SHARED is unset");
+    }
+    Some(Path::new(&folder?).join(name))
+}
+
+/// For a test that looks at the whole process. Runs it again in one of its own, and says whether this is that.
+fn is_alone() -> bool {
+    const MARK: &str = "PHOBOS_TEST_ALONE";
+    if std::env::var_os(MARK).is_some() {
+        return true;
+    }
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    again.args(["--nocapture", "--exact", std::thread::current().name().unwrap()]).env(MARK, "1");
+    let output = again.stderr(std::process::Stdio::inherit()).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains(" 1 passed"), "{report}");
+    false
 }
 
 /// Byte tokens in no short pattern.

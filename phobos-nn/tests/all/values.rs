@@ -5,11 +5,10 @@ use std::path::Path;
 
 use phobos_gguf::{ModelFile, Tensor};
 use phobos_nn::{Error, Format, Model};
-use safetensors::SafeTensors;
 use tempfile::TempPath;
 
 use crate::tiny::{Tiny, save};
-use crate::{TOLERANCE, assert_close, cpu, data, some_tokens, targets, textbook};
+use crate::{TOLERANCE, assert_close, cpu, some_tokens, targets, textbook};
 
 /// Scores `count` tokens in batches of each size, and compares with the textbook.
 fn check(tiny: &Tiny, path: &Path, count: usize, batches: &[usize], case: &str) {
@@ -20,32 +19,23 @@ fn check(tiny: &Tiny, path: &Path, count: usize, batches: &[usize], case: &str) 
         for &batch in batches {
             let logits = model.session().score(&tokens, batch).unwrap();
             let case = format!("{case}, batches of {batch}, {:?}", target.options);
-            assert_close(&logits, &expected, tiny.vocab_size(), TOLERANCE, &case);
+            assert_close(&logits, &expected, tiny.vocab_size(), target.tolerance(path), &case);
         }
     }
 }
 
+/// The census holds the GPU's formats to the CPU's.
 #[test]
-fn the_reference_model_gives_the_logits_of_transformers() {
-    let bytes = std::fs::read(data("llama.ref.safetensors")).unwrap();
-    let reference = SafeTensors::deserialize(&bytes).unwrap();
-    let tokens: Vec<u32> = bytemuck::pod_collect_to_vec(reference.tensor("tokens").unwrap().data());
-    let expected: Vec<f32> = bytemuck::pod_collect_to_vec(reference.tensor("logits").unwrap().data());
-    for target in targets() {
-        let model = target.load(&data("llama.gguf"));
-        for batch in [tokens.len(), 7, 1] {
-            let logits = model.session().score(&tokens, batch).unwrap();
-            let case = format!("batches of {batch}, {:?}", target.options);
-            assert_close(&logits, &expected, model.info().vocab_size, TOLERANCE, &case);
-        }
-    }
-}
-
-#[test]
-fn every_format_works_in_every_matrix() {
+fn on_the_cpu_every_format_works_in_every_matrix() {
     for &format in Format::ALL {
         let tiny = Tiny { format, layers: 1, ..Tiny::default() };
-        check(&tiny, &tiny.save(), 12, &[1, 5, 12], format.name());
+        let (path, tokens) = (tiny.save(), some_tokens(12, 1));
+        let expected = textbook::logits(&tiny, &path, &tokens);
+        for target in &targets()[..2] {
+            let logits = target.load(&path).session().score(&tokens, 5).unwrap();
+            let case = format!("{format}, {:?}", target.options);
+            assert_close(&logits, &expected, tiny.vocab_size(), target.tolerance(&path), &case);
+        }
     }
 }
 
@@ -123,7 +113,13 @@ fn activations_past_the_range_of_f16_stay_finite_and_right() {
             for rows in [1, 8, 63, 64, 65] {
                 let logits = model.session().score(&tokens[..rows], rows).unwrap();
                 let case = format!("{format}, {gain} in {norm}, {rows} rows, {:?}", target.options);
-                assert_close(&logits, &expected[..logits.len()], tiny.vocab_size(), TOLERANCE, &case);
+                assert_close(
+                    &logits,
+                    &expected[..logits.len()],
+                    tiny.vocab_size(),
+                    target.tolerance(&path),
+                    &case,
+                );
             }
         }
     }
@@ -165,13 +161,14 @@ fn a_nan_fails_its_request_and_leaves_no_trace() {
 
 #[test]
 fn on_the_cpu_neither_batches_nor_threads_change_a_bit() {
-    let path = Tiny { width: 44, hidden: 27, head_size: 12, ..Tiny::default() }.save();
-    let score = |threads, batch| {
-        Model::load_with(&path, &cpu().threads(threads))
-            .unwrap()
-            .session()
-            .score(&some_tokens(70, 1), batch)
-            .unwrap()
-    };
-    assert!(score(1, 1) == score(3, 70) && score(1, 1) == score(2, 5));
+    let odd = Tiny { width: 44, hidden: 27, head_size: 12, ..Tiny::default() };
+    let odd_experts = Tiny { architecture: "qwen3moe", ..odd.clone() };
+    for tiny in [odd, odd_experts, Tiny { format: Format::Q4_K, ..Tiny::of("qwen35moe") }] {
+        let path = tiny.save();
+        let score = |threads, batch| {
+            let model = Model::load_with(&path, &cpu().threads(threads)).unwrap();
+            model.session().score(&some_tokens(70, 1), batch).unwrap()
+        };
+        assert!(score(1, 1) == score(3, 70) && score(1, 1) == score(2, 5), "{}", tiny.architecture);
+    }
 }

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use phobos_nn::{GenerateOptions, Message, Role};
+use phobos_nn::{Format, GenerateOptions, Message, Model, Role};
 use serde_json::{Value, from_value};
 
-use crate::{data, targets};
+use crate::{cpu, data, targets};
 
 /// Below this gap between the two best logits, an f16 KV cache may change which one wins.
 const NEAR_TIE: f64 = 0.02;
@@ -41,6 +41,30 @@ fn smollm2_follows_the_reference_walks() {
             }
         }
     }
+}
+
+#[test]
+fn a_q8_0_cache_barely_changes_smollm2() {
+    let Some(folder) = std::env::var_os("PHOBOS_TEST_MODEL") else {
+        return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
+    };
+    let reference: Value =
+        serde_json::from_slice(&std::fs::read(data("smollm2-walks.json")).unwrap()).unwrap();
+    let ids = |key: &str| from_value::<Vec<u32>>(reference["walks"][1][key].clone()).unwrap();
+    let tokens = [ids("prompt_ids"), ids("ids")].concat();
+    let [exact, rounded] = [Format::F16, Format::Q8_0].map(|format| {
+        let model = Model::load_with(&folder, &cpu().kv_type(format)).unwrap();
+        let logits = model.session().score(&tokens, tokens.len()).unwrap();
+        logits.chunks(model.info().vocab_size).flat_map(log_softmax).collect::<Vec<f64>>()
+    });
+    let total: f64 = exact.iter().zip(&rounded).map(|(p, q)| p.exp() * (p - q)).sum();
+    let divergence = total / tokens.len() as f64;
+    assert!(divergence > 0.0 && divergence < 0.01, "{divergence}");
+}
+
+fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f64> {
+    let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+    logits.iter().map(move |&logit| f64::from(logit) - total.ln())
 }
 
 fn message(message: &Value) -> Message {

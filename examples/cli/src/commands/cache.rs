@@ -18,7 +18,7 @@ pub struct Cache {
     /// The cache [default: PHOBOS_KERNEL_CACHE_DIR, or ~/.phobos/kernel-cache]
     #[arg(long, value_name = "DIR", global = true)]
     dir: Option<PathBuf>,
-    /// These chips alone [default: all six]
+    /// These chips alone. One such as sm_120-83k has a limit on shared memory [default: all six]
     #[arg(long, value_name = "CHIP,..", value_delimiter = ',', global = true)]
     chip: Vec<Chip>,
 }
@@ -50,6 +50,9 @@ struct Warm {
     /// For models that will be quantised while loading: Q8_0
     #[arg(long, value_name = "TYPE", requires = "model")]
     quantize: Option<Format>,
+    /// For models that will cache keys and values as this type: f16 or q8_0 [default: f16]
+    #[arg(long, value_name = "TYPE", requires = "model")]
+    kv_type: Option<Format>,
     #[command(flatten)]
     store: Store,
 }
@@ -58,10 +61,10 @@ impl Cache {
     pub fn run(self) -> Result<()> {
         let compiler = Compiler::new().with(self.dir, Compiler::cache_dir);
         let folder = compiler.cache_folder().context("caching is off: give --dir")?.display();
-        let chips: Vec<Chip> =
-            Chip::all().filter(|chip| self.chip.is_empty() || self.chip.contains(chip)).collect();
+        let chips: Vec<Chip> = if self.chip.is_empty() { Chip::all().collect() } else { self.chip };
+        let is_chosen = |entry: &CacheEntry| chips.iter().any(|chip| chip.without_limit() == entry.chip);
         let entries = || -> Result<Vec<CacheEntry>> {
-            Ok(compiler.cache_entries()?.into_iter().filter(|entry| chips.contains(&entry.chip)).collect())
+            Ok(compiler.cache_entries()?.into_iter().filter(is_chosen).collect())
         };
         let summary = match self.action {
             Action::Warm(warm) => warm.run(&compiler, &chips)?,
@@ -77,7 +80,9 @@ impl Cache {
 impl Warm {
     fn run(&self, compiler: &Compiler, chips: &[Chip]) -> Result<String> {
         let mut jobs = Vec::new();
-        let options = LoadOptions::new().with(self.quantize, LoadOptions::quantize);
+        let options = LoadOptions::new()
+            .with(self.quantize, LoadOptions::quantize)
+            .with(self.kv_type, LoadOptions::kv_type);
         for model in &self.model {
             jobs.extend(kernel_requests(self.store.locate(model)?, &options, chips)?);
         }

@@ -49,7 +49,12 @@ impl Inspect {
             HumanBytes(info.kv_cache_bytes),
             HumanCount(info.context as u64)
         )?;
-        writeln!(out, "  total     {}", HumanBytes(info.weight_bytes.saturating_add(info.kv_cache_bytes)))?;
+        if info.state_bytes > 0 {
+            writeln!(out, "  state     {} (recurrent, for each session)", HumanBytes(info.state_bytes))?;
+        }
+        let total = (info.weight_bytes + info.state_bytes).saturating_add(info.kv_cache_bytes);
+        writeln!(out, "  total     {}", HumanBytes(total))?;
+        writeln!(out, "\nOne token reads {} bytes of the weights", HumanCount(info.weight_bytes_per_token))?;
         Ok(())
     }
 }

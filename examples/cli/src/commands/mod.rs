@@ -7,8 +7,10 @@ mod launch;
 mod pull;
 mod run;
 mod score;
+mod serve;
 mod tokenize;
 mod tune;
+mod visualize;
 
 use anyhow::Result;
 
@@ -16,6 +18,8 @@ use anyhow::Result;
 pub enum Command {
     /// Answer a prompt, or chat
     Run(run::Run),
+    /// Answer requests over HTTP, as OpenAI's API does
+    Serve(Box<serve::Serve>),
     /// Measure tokens a second
     Bench(bench::Bench),
     /// Write the logits after each of the given tokens
@@ -30,18 +34,24 @@ pub enum Command {
     Compile(compile::Compile),
     /// Run a kernel on tensors from a file
     Launch(launch::Launch),
-    /// Find and remember a kernel's fastest configuration
+    /// Write a page that shows a kernel running and being compiled; needs no GPU
+    Visualize(visualize::Visualize),
+    /// Find and remember the fastest configuration of a kernel, or form of a model's decode
     Tune(tune::Tune),
     /// Tune the example kernels, and race them against cuBLAS
     Kbench(kbench::Kbench),
     /// Fill, show or empty the kernel cache
     Cache(cache::Cache),
+    /// The second process of `bench --squeeze`
+    #[command(hide = true)]
+    Rival(bench::Rival),
 }
 
 impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Run(command) => command.run(),
+            Self::Serve(command) => command.run(),
             Self::Bench(command) => command.run(),
             Self::Score(command) => command.run(),
             Self::Tokenize(command) => command.run(),
@@ -49,9 +59,11 @@ impl Command {
             Self::Pull(command) => command.run(),
             Self::Compile(command) => command.run(),
             Self::Launch(command) => command.run(),
+            Self::Visualize(command) => command.run(),
             Self::Tune(command) => command.run(),
             Self::Kbench(command) => command.run(),
             Self::Cache(command) => command.run(),
+            Self::Rival(command) => command.run(),
         }
     }
 }

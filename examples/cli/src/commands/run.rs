@@ -2,7 +2,8 @@ use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use phobos_nn::{Error, FinishReason, GenerateOptions, Message, Reply, Session};
+use clap::builder::BoolishValueParser;
+use phobos_nn::{Error, Event, FinishReason, GenerateOptions, Message, Reply, Session};
 
 use crate::files;
 use crate::options::{self, Loading, With};
@@ -21,6 +22,9 @@ pub struct Run {
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
+    /// Whether the model thinks before it answers [default: as its template says]
+    #[arg(long, value_name = "on|off", conflicts_with = "raw", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    thinking: Option<bool>,
     #[command(flatten)]
     loading: Loading,
     #[command(flatten)]
@@ -29,7 +33,7 @@ pub struct Run {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
-struct Sampling {
+pub struct Sampling {
     /// The most tokens in an answer [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -59,14 +63,17 @@ struct Sampling {
     repeat_last_n: Option<usize>,
     /// Makes sampling repeatable [default: random]
     #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    pub seed: Option<u64>,
     /// End the answer before this text; repeatable
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Guess ahead where the answer repeats earlier text; the answer stays the same
+    #[arg(long)]
+    speculate: bool,
 }
 
 impl Sampling {
-    fn options(&self) -> GenerateOptions {
+    pub fn options(&self) -> GenerateOptions {
         (self.stop.iter().fold(GenerateOptions::new(), GenerateOptions::stop))
             .with(self.max_tokens, GenerateOptions::max_tokens)
             .with(self.temp, GenerateOptions::temperature)
@@ -78,6 +85,7 @@ impl Sampling {
             .with(self.presence_penalty, GenerateOptions::presence_penalty)
             .with(self.repeat_last_n, GenerateOptions::penalty_window)
             .with(self.seed, GenerateOptions::seed)
+            .speculate(self.speculate)
     }
 }
 
@@ -93,7 +101,7 @@ impl Run {
         let mut conversation = Conversation {
             session: options::load(&self.loading.locate()?, options)?.session(),
             messages: self.system.into_iter().map(Message::system).collect(),
-            options: self.sampling.options(),
+            options: self.sampling.options().with(self.thinking, GenerateOptions::thinking),
             raw: self.raw,
         };
         let Some(prompt) = prompt else { return conversation.chat() };
@@ -154,21 +162,31 @@ impl Conversation {
         }
         self.messages.push(Message::user(prompt));
         let answer = stream(self.session.chat(&self.messages, &self.options)?)?;
-        self.messages.push(Message::assistant(answer));
+        self.messages.push(answer);
         Ok(())
     }
 }
 
-/// Prints a reply as it comes, and returns all of it.
-fn stream(mut reply: Reply<'_>) -> Result<String> {
-    let mut text = String::new();
-    for piece in &mut reply {
-        let piece = piece?;
-        print(&piece)?;
-        text += &piece;
+/// Prints a reply as it comes, with any thinking on standard error, and returns all of it.
+fn stream(mut reply: Reply<'_>) -> Result<Message> {
+    let mut is_thinking = false;
+    while let Some(event) = reply.next_event() {
+        match event? {
+            Event::Reasoning(piece) => {
+                is_thinking = true;
+                _ = write!(io::stderr(), "{piece}");
+            }
+            Event::Text(piece) => {
+                if std::mem::take(&mut is_thinking) {
+                    note!("\n");
+                }
+                print(piece)?;
+            }
+            _ => {}
+        }
     }
     if reply.finish_reason() == Some(FinishReason::ContextFull) {
         note!("\nthe answer was cut off because the context is full; --ctx sets its size");
     }
-    Ok(text)
+    Ok(reply.message().clone())
 }

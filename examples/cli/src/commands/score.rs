@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 use phobos_nn::{Device, Error};
@@ -30,6 +31,7 @@ impl Score {
     pub fn run(self) -> Result<()> {
         let tokens = files::read_tensors(&self.tokens, read_tokens)?;
         let mut options = self.loading.options()?.context(self.loading.sizing.ctx.unwrap_or(tokens.len()));
+        let (report, margins) = mpsc::channel();
         if self.oracle {
             let device = self.loading.placement.device()?;
             ensure!(
@@ -37,6 +39,7 @@ impl Score {
                 "--oracle runs on the CPU, not on {device}"
             );
             options = options.device(Device::Cpu).cpu_oracle(true);
+            options = options.watch_routers(move |position, margin| _ = report.send((position, margin)));
         }
         let model = options::load(&self.loading.locate()?, options)?;
         let logits = match model.session().score(&tokens, self.batch.map_or(tokens.len(), usize::from)) {
@@ -47,7 +50,17 @@ impl Score {
         };
         let shape = vec![tokens.len(), model.info().vocab_size];
         let logits = TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(&logits))?;
-        files::write_tensors(&self.output, vec![("logits", logits)])
+        let mut tensors = vec![("logits", logits)];
+        let mut least = Vec::new();
+        for (position, margin) in margins.try_iter() {
+            least.resize(tokens.len(), f32::INFINITY);
+            least[position] = margin.min(least[position]);
+        }
+        if !least.is_empty() {
+            let least = TensorView::new(Dtype::F32, vec![tokens.len()], bytemuck::cast_slice(&least))?;
+            tensors.push(("router_margins", least));
+        }
+        files::write_tensors(&self.output, tensors)
     }
 }
 

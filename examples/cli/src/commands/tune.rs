@@ -1,35 +1,85 @@
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use phobos_codegen::{Compiler, Error, Outcome, Tuner};
 use phobos_ir::device::{Device, DeviceError};
 
 use crate::files;
-use crate::options::{KernelCommand, KernelRun, With};
+use crate::options::{
+    self, KernelCommand, KernelSource, MODEL_HELP, Placement, Sizing, Store, With, parse_grid,
+};
 use crate::tensors::{self, Tensor};
 use crate::terminal::{Progress, print};
 
 #[derive(clap::Args)]
+#[command(mut_arg("file", |file| file.required(false).required_unless_present("model")))]
 pub struct Tune {
     #[command(flatten)]
-    kernel: KernelRun,
+    source: Option<KernelSource>,
+    /// A safetensors file with a tensor named for each parameter; a scalar has one element
+    #[arg(long, value_name = "IN", required_unless_present = "model")]
+    input: Option<PathBuf>,
+    /// Blocks along each axis [default: the grid that the kernel states]
+    #[arg(long, value_name = "X[,Y[,Z]]", value_parser = parse_grid)]
+    grid: Option<[u32; 3]>,
     /// A safetensors file with what tensors must hold after a run [default: the first configuration's results]
     #[arg(long, value_name = "OUT")]
     expect: Option<PathBuf>,
     /// How far a float may be off, as a share of its size plus that of a typical one [default: 0.01]
     #[arg(long, value_name = "SHARE", value_parser = parse_share)]
     tolerance: Option<f64>,
+    #[arg(short, long, help = MODEL_HELP, conflicts_with_all = ["KernelSource", "input", "grid", "expect", "tolerance"])]
+    model: Option<PathBuf>,
+    #[command(flatten)]
+    store: Store,
+    #[command(flatten)]
+    sizing: Sizing,
+    #[command(flatten)]
+    placement: Placement,
 }
 
 impl Tune {
     pub fn run(self) -> Result<()> {
-        self.kernel.placement.dispatch(&self)
+        match &self.model {
+            Some(model) => self.tune_model(model)?,
+            None => self.placement.dispatch(&self)?,
+        }
+        if Compiler::new().cache_folder().is_none() {
+            note!("caching is off, so the winner is not remembered");
+        }
+        Ok(())
+    }
+
+    fn tune_model(&self, model: &Path) -> Result<()> {
+        let options = self.sizing.options().device(self.placement.device()?);
+        let tuning = options::with_progress(options, |options| {
+            phobos_nn::tune(self.store.locate(model)?, options).map_err(Into::into)
+        })?;
+        tuning.remember()?;
+        let timed = |time: Duration, wins| {
+            format!("{:>10.1} us{}", time.as_secs_f64() * 1e6, if wins { "  winner" } else { "" })
+        };
+        for trial in tuning.trials() {
+            let (rows, wins) = (trial.rows, trial.persistent_wins());
+            let persistent = match &trial.persistent {
+                Ok(time) => timed(*time, wins),
+                Err(why) => format!("ruled out: {}", first_line(why)),
+            };
+            print(format!(
+                "rows={rows} graph       {}\nrows={rows} persistent  {persistent}\n",
+                timed(trial.graph, !wins)
+            ))?;
+        }
+        Ok(())
     }
 }
 
 impl KernelCommand for Tune {
     fn run_on(&self, device: &impl Device) -> Result<()> {
-        let KernelRun { source, input, grid, .. } = &self.kernel;
+        let Tune { source: Some(source), input: Some(input), grid, .. } = self else {
+            bail!("give a kernel's file and --input, or --model");
+        };
         let (compiler, request, stream) = (Compiler::new(), source.request(), device.stream()?);
         let tuner = Tuner::new(&compiler, device, &request)
             .with(*grid, Tuner::grid)
@@ -56,9 +106,6 @@ impl KernelCommand for Tune {
                 other => format!("{other:?}"),
             };
             print(format!("{configuration:<width$}  {verdict}\n"))?;
-        }
-        if compiler.cache_folder().is_none() {
-            note!("caching is off, so the winner is not remembered");
         }
         Ok(())
     }

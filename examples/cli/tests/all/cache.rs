@@ -55,13 +55,43 @@ fn a_manifest_warms_every_chip_without_its_sources() {
 }
 
 #[test]
+fn a_chip_with_a_limit_on_shared_memory_has_kernels_of_its_own() {
+    let home = recorded();
+    home.phobos("cache warm --manifest manifest --chip sm_120,sm_120-83k --dir c").succeeds();
+    assert_eq!(files(&home, "c/sm_120").len(), 4);
+}
+
+#[test]
 fn a_models_kernels_are_those_that_it_asks_for() {
     let home = Home::new();
     home.phobos("cache warm -m tiny.gguf --chip sm_75 --dir c").succeeds();
     let mut run = home.phobos("bench -m tiny.gguf --device sim --chip sm_75 -p 0 -n 1 -r 1");
-    run.env("PHOBOS_KERNEL_MANIFEST", "manifest").succeeds();
+    run.env("PHOBOS_KERNEL_MANIFEST", "manifest").env("PHOBOS_FUSED", "on").succeeds();
     let (_, summary) = home.phobos("cache warm --manifest manifest --chip sm_75 --dir c").streams();
     assert!(summary.contains(&format!(" 0 compiled, {} there", files(&home, "c/sm_75").len())), "{summary}");
+}
+
+#[test]
+fn tuning_a_model_decides_the_form_of_later_loads() {
+    let home = Home::new();
+    let report = home.phobos("tune -m tiny.gguf --device sim --chip sm_75").succeeds();
+    assert!(report.contains("rows=1 graph") && !report.contains("ruled out"), "{report}");
+    let won = report.lines().filter(|line| line.contains("persistent") && line.ends_with("winner")).count();
+    assert_eq!(home.phobos("cache list").succeeds().matches("winner").count(), report.lines().count() / 2);
+    let fused = |switch: &[(&str, &str)]| {
+        let mut run = home.phobos("bench -m tiny.gguf --device sim --chip sm_75 -p 0 -n 1 -r 1");
+        run.env("PHOBOS_LOG", "info")
+            .envs(switch.iter().copied())
+            .streams()
+            .1
+            .matches("rows use the persistent")
+            .count()
+    };
+    assert_eq!((fused(&[]), fused(&[("PHOBOS_FUSED", "off")])), (won, 0));
+
+    home.phobos("tune -m tiny.gguf --device cpu").is_refused(&["CPU"]);
+    home.phobos("tune k.ph -m tiny.gguf").is_refused(&["--model"]);
+    home.phobos("tune").is_refused(&["FILE.ph"]);
 }
 
 #[test]
@@ -114,6 +144,27 @@ fn processes_share_a_cache_while_another_empties_it() {
     }
     assert_eq!(states(&home), ["current"; 12]);
     assert_eq!(files(&home, "c/sm_86").len(), 2);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_full_disk_or_a_killed_writer_damages_no_entry() {
+    let home = recorded();
+    home.phobos("cache warm --manifest manifest --dir c --chip sm_75").succeeds();
+    let warm = "cache warm --manifest manifest --dir c --chip sm_75,sm_90";
+    home.phobos_without_room(warm, false).is_refused(&["c: File too large"]);
+    assert!(files(&home, "c/sm_90").is_empty());
+    assert_eq!(home.phobos_without_room(warm, true).output().unwrap().status.code(), None);
+    assert_eq!(states(&home), ["current"; 2]);
+
+    // Whoever only wants the kernel gets it.
+    fs::rename(home.path("moved"), home.path("lib")).unwrap();
+    let mut compile = home.phobos_without_room("compile moved.ph --chip sm_90 --set BY=2", false);
+    let (ptx, notes) = compile.env("PHOBOS_KERNEL_CACHE_DIR", "c").streams();
+    assert!(ptx.contains(".entry") && notes.contains("cannot cache kernels"), "{notes}");
+
+    home.phobos(warm).succeeds();
+    assert_eq!(states(&home), ["current"; 4]);
 }
 
 #[test]

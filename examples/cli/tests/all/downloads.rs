@@ -179,6 +179,28 @@ fn an_interrupted_download_resumes_or_restarts() {
 }
 
 #[test]
+#[cfg(unix)]
+fn a_download_that_is_killed_or_fills_the_disk_resumes() {
+    let (hub, contents) = (Hub::new(&[]), "weights ".repeat(500));
+    hub.state().files.insert("t.gguf".into(), contents.clone().into());
+    for is_killed in [false, true] {
+        let home = Home::new();
+        let mut pull = home.phobos_without_room("pull acme/tiny --model-dir store", is_killed);
+        pull.env("HF_ENDPOINT", &hub.url);
+        if is_killed {
+            assert_eq!(pull.output().unwrap().status.code(), None);
+        } else {
+            pull.is_refused(&["t.gguf", "File too large"]);
+        }
+        assert_eq!(visible_files(&home.path("store/acme/tiny@0123456789ab")), ["t.gguf.part"]);
+
+        let path = hub.phobos(&home, "pull acme/tiny --model-dir store").succeeds();
+        assert_eq!(fs::read_to_string(home.path(path.trim_end())).unwrap(), contents);
+        assert!(hub.state().requests.last().unwrap().contains("range: bytes="));
+    }
+}
+
+#[test]
 fn a_corrupt_download_is_discarded() {
     let (home, hub) = (Home::new(), Hub::new(&["t.gguf"]));
     hub.state().corrupts = true;

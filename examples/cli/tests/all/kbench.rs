@@ -15,7 +15,7 @@ fn every_row_is_checked_and_reported() {
         home.phobos(&format!("{KBENCH} --size 64 --no-tune --csv out.csv --json out.json")).succeeds();
     let lines: Vec<Json> = serde_json::from_slice(&fs::read(home.path("out.json")).unwrap()).unwrap();
     let csv = fs::read_to_string(home.path("out.csv")).unwrap();
-    assert_eq!((lines.len(), table.lines().count(), csv.lines().count()), (10, 12, 11));
+    assert_eq!((lines.len(), table.lines().count(), csv.lines().count()), (11, 13, 12));
     assert!(csv.starts_with("row,shape,") && csv.contains("\n\"f16\",\"64x64x64\","), "{csv}");
     assert!(lines.iter().all(|line| line["rate"].as_f64() > Some(0.0) && line["share_of_cublas"].is_null()));
 }

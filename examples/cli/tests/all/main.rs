@@ -4,6 +4,7 @@ mod downloads;
 mod kbench;
 mod kernels;
 mod models;
+mod visualize;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -38,7 +39,21 @@ impl Home {
 
     /// `phobos` with the words of `line` as arguments. Its hub is no URL, so it cannot reach a network.
     fn phobos(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_phobos"));
+        self.run(Command::new(env!("CARGO_BIN_EXE_phobos")), line)
+    }
+
+    /// [`Home::phobos`], where no file can grow past a few hundred bytes. A write past that fails as on a full
+    /// disk, or else `is_killed` by a signal.
+    #[cfg(unix)]
+    fn phobos_without_room(&self, line: &str, is_killed: bool) -> Command {
+        let trap = if is_killed { "" } else { "trap '' XFSZ;" };
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("{trap} ulimit -c 0; ulimit -f 1; exec \"$0\" \"$@\"")]);
+        shell.arg(env!("CARGO_BIN_EXE_phobos"));
+        self.run(shell, line)
+    }
+
+    fn run(&self, mut command: Command, line: &str) -> Command {
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_ascii_uppercase();
             if upper.starts_with("PHOBOS_") || upper.starts_with("HF_") || upper.ends_with("_PROXY") {

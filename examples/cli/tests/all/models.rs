@@ -191,6 +191,15 @@ fn bench_reports_each_test_with_its_samples() {
 }
 
 #[test]
+fn bench_runs_unlike_tests_in_one_cache() {
+    let line = "bench -m tiny.gguf --device cpu -r 1 -o json --tests pp8,TG2@200,tg2x5@70";
+    let rows: Vec<Json> = serde_json::from_str(&Home::new().phobos(line).succeeds()).unwrap();
+    let tests: Vec<_> =
+        rows.iter().map(|row| ["n_prompt", "n_gen", "n_depth", "n_seqs"].map(|key| &row[key])).collect();
+    assert_eq!(json!(tests), json!([[8, 0, 0, 1], [0, 2, 200, 1], [0, 2, 70, 5]]));
+}
+
+#[test]
 fn a_models_name_stays_text_in_tables() {
     let home = Home::new();
     edit_tiny(&home, |writer| writer.set("general.name", "=1|2,\""));
@@ -214,6 +223,8 @@ fn refusals_name_the_file_and_the_cause() {
         ("run -m tiny.gguf --device cpu --ctx 0 a", &["context"]),
         ("run -m tiny.gguf --device cpu --ctx 2 a", &["exceeds the available context"]),
         ("run -m tiny.gguf --device cpu --top-p 7 a", &["7"]),
+        ("bench -m tiny.gguf --tests pp8x2", &["pp8x2", "tgNxSEQUENCES"]),
+        ("run -m tiny.gguf --device sim --kv-type f32 a", &["F32 KV cache"]),
         ("bench -m tiny.gguf -p 0 -n 0", &["nothing to time"]),
         ("bench -m tiny.gguf --device cpu -p 4000000000", &["context"]),
     ] {

@@ -21,7 +21,7 @@ use std::rc::Rc;
 
 use super::{shared_memory, size};
 use crate::Diagnostic;
-use crate::ir::{Builder, Kernel, Local, Value, walk};
+use crate::ir::{Builder, Holder, Kernel, Local, Value, Variable, walk};
 use crate::layout::{Index, Layout, transpose};
 use plan::{Plan, Staging};
 use scratch::Scratch;
@@ -113,6 +113,8 @@ fn lower(kernel: &Kernel, plan: &Plan, buffers: u32) -> (Kernel, u32) {
     lowering.set_up_rings();
     body.into_iter().for_each(|inst| lowering.b.push(inst));
     let used = lowering.buffers_used;
+    lowering.b.kernel.variables =
+        kernel.variables.iter().filter_map(|it| lowering.in_registers(it)).collect();
     lowering.b.finish();
     (lowered, used)
 }
@@ -155,4 +157,30 @@ struct Lowering<'k> {
     staged: HashMap<(Value, Staging), Scratch>,
     patterns: HashMap<window::PatternKey, u32>,
     rings: Vec<ring::Ring>,
+}
+
+impl Lowering<'_> {
+    /// The variable in thread IR. `None` for a tile that is never in registers as a whole.
+    fn in_registers(&self, variable: &Variable) -> Option<Variable> {
+        let is_tile = |&holder: &Holder| self.b.kernel.type_held(holder).shape.is_some();
+        let (holders, layout) = match variable.holders[..] {
+            _ if !variable.holders.iter().any(is_tile) => {
+                let scalar = |&holder: &Holder| match holder {
+                    Holder::Value(value) => Holder::Value(self.scalar(value)),
+                    local => local,
+                };
+                (variable.holders.iter().map(scalar).collect(), None)
+            }
+            [Holder::Value(value)] => {
+                let Tile { layout, values } = self.tiles.get(&value)?;
+                (values.iter().copied().map(Holder::Value).collect(), Some(layout.clone()))
+            }
+            [Holder::Local(local)] => {
+                let registers = self.locals.get(&local)?.iter().copied().map(Holder::Local);
+                (registers.collect(), Some(self.plan.local_layout(local)))
+            }
+            _ => return None,
+        };
+        Some(Variable { holders, layout: layout.as_deref().cloned(), ..variable.clone() })
+    }
 }

@@ -159,6 +159,7 @@ impl<'k> Lowering<'k> {
         self.b.span = inst.span;
         let streams: Vec<_> = streams.iter().zip(&rings).collect();
         self.prologue(inst, &streams, buffers, asynchronous);
+        self.b.span = inst.span;
         let (cursor, zero) = (self.b.local("slot", Scalar::I32), self.int(0));
         self.b.set(cursor, zero);
 

@@ -267,6 +267,7 @@ impl<'k> Lowering<'k> {
         if self.rings.is_empty() {
             return;
         }
+        self.b.span = self.b.kernel.span;
         let (thread, zero) = (self.b.context(Context::Thread), self.int(0));
         let is_first = self.b.compare(Compare::Eq, thread, zero);
         for ring in std::mem::take(&mut self.rings) {

@@ -46,7 +46,7 @@ impl<'a, D: Device> Race<'a, D> {
         let allocate = |shape: &[usize], element: Scalar| {
             device.allocate(shape.iter().product::<usize>() * element.bytes() as usize)
         };
-        let cublas = cublas.filter(|_| !matches!(row.work, Work::Attention(_)));
+        let cublas = cublas.filter(|_| !matches!(row.work, Work::Read(_) | Work::Attention(_)));
         let (mut inputs, mut copies) = (Vec::new(), Vec::new());
         for (shape, noise) in shapes.iter().zip(&noise) {
             let (memory, period) = (allocate(shape, row.types.0)?, noise.bytes());
@@ -181,7 +181,7 @@ impl<'a, D: Device> Race<'a, D> {
             Work::Product(sizes) | Work::SplitProduct(sizes) => {
                 cublas.gemm(sizes, [operand(0)?, operand(1)?, (self.output.region(), self.row.types.1)])
             }
-            Work::Attention(_) => Ok(()),
+            Work::Read(_) | Work::Attention(_) => Ok(()),
         }
     }
 

@@ -9,6 +9,7 @@ use super::peaks::Limit;
 
 /// The factor of saxpy.
 pub const GAIN: f32 = 0.5;
+const READ_WIDTH: usize = 4096;
 
 pub struct Row {
     pub name: &'static str,
@@ -22,6 +23,8 @@ pub struct Row {
 #[derive(Clone, Copy)]
 pub enum Work {
     Saxpy(usize),
+    /// The sums of this many rows of [`READ_WIDTH`].
+    Read(usize),
     /// M, N and K.
     Product([usize; 3]),
     /// A product whose blocks add their parts to the output, which is cleared before each launch.
@@ -30,13 +33,14 @@ pub enum Work {
     Attention([usize; 3]),
 }
 
-pub fn all(size: usize) -> [Row; 10] {
+pub fn all(size: usize) -> [Row; 11] {
     use Limit::*;
     use Work::*;
     let row = |name, file, work, types, limit| Row { name, file, work, types, limit };
     let (square, deep) = (Product([size; 3]), SplitProduct([size / 8, size / 8, size * 4]));
     let (heads, head) = (Attention([size.div_ceil(128), size, 128]), Attention([1, size, 64]));
     [
+        row("read", "read.ph", Read((16 * size * size).div_ceil(READ_WIDTH)), (F32, F32), Memory),
         row("saxpy", "saxpy.ph", Saxpy(2 * size * size), (F32, F32), Memory),
         row("f32", "gemm_f32.ph", square, (F32, F32), Cores),
         row("split-k", "gemm_split_k.ph", deep, (F32, F32), Cores),
@@ -89,6 +93,7 @@ impl Row {
     pub fn shapes(&self) -> Vec<Vec<usize>> {
         match self.work {
             Work::Saxpy(n) => vec![vec![n]; 2],
+            Work::Read(rows) => vec![vec![rows, READ_WIDTH], vec![rows]],
             Work::Product([m, n, k]) | Work::SplitProduct([m, n, k]) => {
                 vec![vec![m, k], vec![k, n], vec![m, n]]
             }
@@ -99,6 +104,7 @@ impl Row {
     pub fn label(&self) -> String {
         match self.work {
             Work::Saxpy(n) => n.to_string(),
+            Work::Read(rows) => format!("{rows}x{READ_WIDTH}"),
             Work::Product([a, b, c]) | Work::SplitProduct([a, b, c]) | Work::Attention([a, b, c]) => {
                 format!("{a}x{b}x{c}")
             }
@@ -109,6 +115,7 @@ impl Row {
     pub fn amount(&self) -> f64 {
         match self.work {
             Work::Saxpy(n) => 12.0 * n as f64,
+            Work::Read(rows) => 4.0 * (rows * READ_WIDTH) as f64,
             Work::Product([m, n, k]) | Work::SplitProduct([m, n, k]) => 2.0 * (m * n * k) as f64,
             Work::Attention([heads, tokens, width]) => 4.0 * (heads * tokens * tokens * width) as f64,
         }
@@ -125,7 +132,11 @@ impl Row {
 
     /// The contents of each tensor that the kernel reads.
     pub fn inputs(&self) -> Vec<Noise> {
-        let count = if let Work::Attention(_) = self.work { 3 } else { 2 };
+        let count = match self.work {
+            Work::Read(_) => 1,
+            Work::Attention(_) => 3,
+            _ => 2,
+        };
         (0..count).map(|tensor| Noise::new(tensor, self.types.0)).collect()
     }
 
@@ -135,8 +146,12 @@ impl Row {
         let mut places = |count, end: usize| {
             [0, end - 1].into_iter().chain((2..count).map(|_| random.usize(..end))).collect::<Vec<_>>()
         };
-        let (a, b) = (&inputs[0], &inputs[1]);
+        let (a, b) = (&inputs[0], &inputs[1 % inputs.len()]);
         match self.work {
+            Work::Read(rows) => {
+                let sum = |row: usize| (0..READ_WIDTH).map(|i| a.at(row * READ_WIDTH + i)).sum::<f64>();
+                places(64, rows).into_iter().map(|row| (row, sum(row) as f32)).collect()
+            }
             Work::Saxpy(n) => places(4096, n)
                 .into_iter()
                 .map(|i| (i, (f64::from(GAIN) * a.at(i) + b.at(i)) as f32))

@@ -1,0 +1,184 @@
+//! Runs one request on a thread of its own.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::Stream;
+use phobos_nn::{Canceller, Event, FinishReason, GenerateOptions, Logprobs, Message, Reply, Session};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+use super::Server;
+use super::activity::Entry;
+use super::error::ApiError;
+use crate::options::With;
+
+pub enum Prompt {
+    Chat(Vec<Message>),
+    Text(String),
+    Tokens(Vec<u32>),
+    Infill { prefix: String, suffix: String },
+}
+
+/// What a request asks for, in any dialect.
+pub struct Job {
+    pub prompts: Vec<Prompt>,
+    /// For each prompt.
+    pub choices: usize,
+    pub options: GenerateOptions,
+    pub seed: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tokens {
+    pub prompt: usize,
+    pub cached: usize,
+    pub generated: usize,
+    /// Of those.
+    pub reasoning: usize,
+    /// From each choice's first token to its last. A client cannot time an answer that comes in one piece.
+    pub writing: Duration,
+}
+
+/// A request's choices come one after another.
+pub enum Update {
+    /// The request is valid. This comes first, unless it fails.
+    Accepted,
+    /// With the log-probabilities of the tokens since the last.
+    Piece(Event, Vec<Logprobs>),
+    ChoiceEnded(FinishReason, Vec<Logprobs>),
+    Ended(Tokens),
+    Failed(ApiError),
+}
+
+/// The client's end. Dropping it stops the work.
+pub struct Listener {
+    /// Unbounded, so that a client that stalls holds its answer's text and not the KV cache.
+    updates: mpsc::UnboundedReceiver<Update>,
+    canceller: Arc<Mutex<Option<Canceller>>>,
+}
+
+impl Stream for Listener {
+    type Item = Update;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Update>> {
+        self.updates.poll_recv(context)
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // A worker that has yet to start its reply sees this once it has.
+        self.updates.close();
+        self.canceller.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(Canceller::cancel);
+    }
+}
+
+pub struct Worker {
+    updates: mpsc::UnboundedSender<Update>,
+    canceller: Arc<Mutex<Option<Canceller>>>,
+}
+
+/// Why a request ends early.
+pub enum Stop {
+    ClientLeft,
+    Failed(ApiError),
+}
+
+impl From<phobos_nn::Error> for Stop {
+    fn from(error: phobos_nn::Error) -> Stop {
+        Stop::Failed(error.into())
+    }
+}
+
+pub fn channel() -> (Worker, Listener) {
+    let ((sender, updates), canceller) = (mpsc::unbounded_channel(), Arc::default());
+    (Worker { updates: sender, canceller: Arc::clone(&canceller) }, Listener { updates, canceller })
+}
+
+impl Prompt {
+    fn start<'a>(&self, session: &'a mut Session, options: &GenerateOptions) -> phobos_nn::Result<Reply<'a>> {
+        match self {
+            Prompt::Chat(messages) => session.chat(messages, options),
+            Prompt::Text(text) => session.complete(text, options),
+            Prompt::Tokens(tokens) => session.generate(tokens, options),
+            Prompt::Infill { prefix, suffix } => session.infill(prefix, suffix, options),
+        }
+    }
+}
+
+impl Worker {
+    pub fn send(&self, update: Update) -> Result<(), Stop> {
+        self.updates.send(update).map_err(|_| Stop::ClientLeft)
+    }
+
+    /// Sends every update but the last.
+    pub fn run(&self, server: &Server, job: &Job, entry: &Entry) -> Result<Tokens, Stop> {
+        let turn = server.turns.try_acquire().ok();
+        // A refusal must come before the stream does. What has to wait holds no part of the cache meanwhile.
+        let is_checked_first = turn.is_none() || job.prompts.len() > 1;
+        if is_checked_first {
+            let mut trial = server.model.session();
+            let checked =
+                job.prompts.iter().try_for_each(|prompt| prompt.start(&mut trial, &job.options).map(drop));
+            trial.clear();
+            checked?;
+            self.send(Update::Accepted)?;
+        }
+        let wait = async {
+            tokio::select! {
+                turn = server.turns.acquire() => turn.ok(),
+                () = self.updates.closed() => None,
+            }
+        };
+        let _turn = turn.or_else(|| Handle::current().block_on(wait)).ok_or(Stop::ClientLeft)?;
+
+        let mut total = Tokens::default();
+        for (index, (prompt, choice)) in
+            job.prompts.iter().flat_map(|it| (0..job.choices).map(move |choice| (it, choice))).enumerate()
+        {
+            let mut session = server.model.session();
+            *self.canceller.lock().unwrap_or_else(PoisonError::into_inner) = Some(session.canceller());
+            let seed = job.seed.map(|seed| seed.wrapping_add(choice as u64));
+            let mut reply =
+                prompt.start(&mut session, &job.options.clone().with(seed, GenerateOptions::seed))?;
+            if index == 0 && !is_checked_first {
+                self.send(Update::Accepted)?;
+            }
+            if self.updates.is_closed() {
+                return Err(Stop::ClientLeft);
+            }
+            if choice == 0 {
+                total.prompt += reply.usage().prompt_tokens;
+                total.cached += reply.usage().cached_tokens;
+            }
+            entry.update(total);
+            self.pull(&mut reply, &mut total, entry)?;
+        }
+        Ok(total)
+    }
+
+    fn pull(&self, reply: &mut Reply, total: &mut Tokens, entry: &Entry) -> Result<(), Stop> {
+        let (before, mut told) = (*total, 0);
+        loop {
+            let event = reply.next_event().transpose()?;
+            total.generated = before.generated + reply.usage().generated_tokens;
+            total.writing = before.writing + reply.writing_time();
+            entry.update(*total);
+            let logprobs = reply.logprobs()[told..].to_vec();
+            told += logprobs.len();
+            match (event, reply.finish_reason()) {
+                (Some(event), _) => {
+                    if let Event::Reasoning(_) = event {
+                        total.reasoning = before.reasoning + reply.usage().generated_tokens;
+                    }
+                    self.send(Update::Piece(event, logprobs))?;
+                }
+                (None, None | Some(FinishReason::Cancelled)) => return Err(Stop::ClientLeft),
+                (None, Some(reason)) => return self.send(Update::ChoiceEnded(reason, logprobs)),
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Has the driver compile PTX, which it does once and then keeps in a cache of its own.
+//!
+//! The driver compiles libraries on several threads at once, but modules one at a time. Its linker also runs in
+//! parallel, but makes relocatable code, which is slower.
+
+use std::ffi::{CStr, CString};
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction, CUjit_option, CUlibrary, CUmodule, CUresult};
+use phobos_ir::device::{DeviceError, Result};
+
+use crate::driver::{Context, Owned, failure, terminated};
+
+const JIT_LOG_BYTES: usize = 8192;
+
+/// Keeps a kernel's code on the card.
+#[derive(Debug)]
+pub(crate) struct Module {
+    module: Owned<CUmodule>,
+    _library: Option<Owned<CUlibrary>>,
+}
+
+impl Module {
+    /// The code of `ptx`, and its entry.
+    pub fn load(context: &Arc<Context>, ptx: &str, action: &str) -> Result<(Module, CUfunction)> {
+        let malformed = || DeviceError::Failed(format!("cannot {action}: its code is not PTX with an entry"));
+        let name = entry_name(ptx).and_then(|name| CString::new(name).ok()).ok_or_else(malformed)?;
+        let ptx = CString::new(ptx).map_err(|_| malformed())?;
+        let loaded = Self::as_library(context, &ptx).or_else(|_| Self::with_log(context, &ptx, action))?;
+
+        let mut entry = null_mut();
+        // SAFETY: the module is loaded, and the name is terminated.
+        let find = || unsafe { sys::cuModuleGetFunction(&mut entry, loaded.module.raw(), name.as_ptr()) };
+        context.call(action, find)?;
+        Ok((loaded, entry))
+    }
+
+    fn as_library(context: &Arc<Context>, ptx: &CStr) -> std::result::Result<Module, CUresult> {
+        // SAFETY: loading and unloading are a pair. The text is terminated, and the driver copies it.
+        let library = unsafe {
+            let load = |raw| {
+                let text = ptx.as_ptr().cast();
+                sys::cuLibraryLoadData(raw, text, null_mut(), null_mut(), 0, null_mut(), null_mut(), 0)
+            };
+            Owned::new(context, load, sys::cuLibraryUnload)
+        }?;
+        let mut module = null_mut();
+        // SAFETY: the library is loaded, and owns the module.
+        match context.status(|| unsafe { sys::cuLibraryGetModule(&mut module, library.raw()) }) {
+            CUresult::CUDA_SUCCESS => {
+                Ok(Module { module: Owned::borrowed(context, module), _library: Some(library) })
+            }
+            status => Err(status),
+        }
+    }
+
+    /// A library may be compiled after the call that loads it, so only a module can say why it was refused.
+    fn with_log(context: &Arc<Context>, ptx: &CStr, action: &str) -> Result<Module> {
+        let mut log = vec![0; JIT_LOG_BYTES];
+        let mut options =
+            [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast(), without_provenance_mut(log.len())];
+        // SAFETY: the two calls are a pair. The text is terminated, and the log is as long as is stated.
+        let module = unsafe {
+            let load = |raw| {
+                sys::cuModuleLoadDataEx(
+                    raw,
+                    ptx.as_ptr().cast(),
+                    2,
+                    options.as_mut_ptr(),
+                    values.as_mut_ptr(),
+                )
+            };
+            Owned::new(context, load, sys::cuModuleUnload)
+        };
+        module.map(|module| Module { module, _library: None }).map_err(|status| {
+            DeviceError::Failed(
+                format!("{}\n{}", failure(action, status), terminated(&log)).trim_end().to_owned(),
+            )
+        })
+    }
+}
+
+fn entry_name(ptx: &str) -> Option<&str> {
+    let mut code = ptx.lines().filter_map(|line| line.split("//").next());
+    let (_, rest) = code.find_map(|line| line.split_once(".entry"))?;
+    rest.split(|c: char| c == '(' || c.is_whitespace()).find(|word| !word.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::entry_name;
+
+    #[test]
+    fn the_entry_is_found_outside_comments() {
+        let ptx = "// .entry other(\n\t// .globl\tph_k\n.visible .entry ph_k(\n\t.param .u32 ph_k_param_0\n)";
+        assert_eq!(entry_name(ptx), Some("ph_k"));
+        assert_eq!(entry_name(".visible .entry bare()\n"), Some("bare"));
+        assert_eq!(entry_name(".version 8.0"), None);
+    }
+}

@@ -1,0 +1,130 @@
+//! SentencePiece's BPE: characters merge into whichever token scores highest, and a character that is in no
+//! token falls back on its bytes.
+
+use super::merge::{Merge, Merges};
+use super::token_type::{self, is_marker};
+use super::words::Words;
+use super::{Entries, Spellings};
+use crate::{ModelFile, Result};
+
+/// How the vocabulary spells a space. The model cannot tell the two apart in text either.
+const SPACE: char = '\u{2581}';
+/// Added to a character that is no token, to make a symbol of it.
+const NO_TOKEN: u32 = 1 << 31;
+/// Every cut of every token is looked up at load. Trained tokens have 16 characters at the most.
+const MAX_TOKEN_BYTES: usize = 512;
+
+pub(super) struct SentencePiece {
+    words: Words,
+    byte_tokens: [Option<u32>; 256],
+    merges: Merges,
+    /// By pair of bytes, whether any token has them side by side. No merge crosses any other pair, so that
+    /// is where text is cut into pieces.
+    joined: Box<[[bool; 256]]>,
+    /// Whether a space is put before the text, so that its first word looks like any other.
+    pub adds_space: bool,
+}
+
+impl SentencePiece {
+    pub fn new(file: &ModelFile, entries: &Entries<'_>) -> Result<(SentencePiece, Spellings)> {
+        let size = entries.tokens.len();
+        let scores: Vec<f32> = file.optional("tokenizer.ggml.scores")?.unwrap_or_else(|| vec![0.0; size]);
+        if scores.len() != size {
+            let scores = scores.len();
+            return Err(file.invalid(format!(
+                "`tokenizer.ggml.tokens` has {size} entries and `tokenizer.ggml.scores` has {scores}"
+            )));
+        }
+
+        let (mut words, mut byte_tokens) = (Words::new(size, false), [None; 256]);
+        let (mut spellings, mut ordinary) = (Spellings::with_capacity(size), Vec::with_capacity(size));
+        for (id, token, kind) in entries.iter() {
+            spellings.push(if kind == token_type::UNUSED {
+                Box::default()
+            } else if is_marker(kind) {
+                token.as_bytes().into()
+            } else if let Some(byte) = spelled_byte(token) {
+                byte_tokens[usize::from(byte)] = Some(id);
+                [byte].into()
+            } else if token.len() > MAX_TOKEN_BYTES {
+                return Err(file.invalid(format!("token {id} is over the limit of {MAX_TOKEN_BYTES} bytes")));
+            } else {
+                let text = token.replace(SPACE, " ");
+                words.add(text.as_bytes(), id);
+                ordinary.push((scores[id as usize], id, text.clone()));
+                text.into_bytes().into()
+            });
+        }
+
+        let mut model = SentencePiece {
+            words,
+            byte_tokens,
+            merges: Merges::default(),
+            joined: vec![[false; 256]; 256].into(),
+            adds_space: file.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+        };
+        ordinary.sort_by(|left, right| right.0.total_cmp(&left.0));
+        for (rank, equals) in (0..).zip(ordinary.chunk_by(|left, right| left.0 == right.0)) {
+            equals.iter().for_each(|(_, token, text)| model.add_merges(text, Merge { rank, token: *token }));
+        }
+        Ok((model, spellings))
+    }
+
+    /// Any two symbols that spell a token merge into it.
+    fn add_merges(&mut self, text: &str, merge: Merge) {
+        for (cut, _) in text.char_indices().skip(1) {
+            if let (Some(left), Some(right)) = (self.symbol(&text[..cut]), self.symbol(&text[cut..])) {
+                self.merges.add(left, right, merge);
+            }
+        }
+        for pair in text.as_bytes().windows(2) {
+            self.joined[usize::from(pair[0])][usize::from(pair[1])] = true;
+        }
+    }
+
+    /// The symbol of a token or of a single character.
+    fn symbol(&self, text: &str) -> Option<u32> {
+        self.words.id(text.as_bytes()).or_else(|| Some(NO_TOKEN | u32::from(text.parse::<char>().ok()?)))
+    }
+
+    pub fn encode(&self, text: &[u8], ids: &mut Vec<u32>) {
+        let mut prefix = if self.adds_space { " " } else { "" };
+        for chunk in text.utf8_chunks() {
+            let text = [std::mem::take(&mut prefix), &chunk.valid().replace(SPACE, " ")].concat();
+            let (bytes, mut start) = (text.as_bytes(), 0);
+            for end in 1..=bytes.len() {
+                let is_joined = |&next: &u8| self.joined[usize::from(bytes[end - 1])][usize::from(next)];
+                if !bytes.get(end).is_some_and(is_joined) && text.is_char_boundary(end) {
+                    self.words.encode(&bytes[start..end], ids, |ids| self.merge(&text[start..end], ids));
+                    start = end;
+                }
+            }
+            self.encode_bytes(chunk.invalid(), ids);
+        }
+    }
+
+    fn merge(&self, piece: &str, ids: &mut Vec<u32>) {
+        let start = ids.len();
+        ids.extend(piece.chars().filter_map(|char| self.symbol(char.encode_utf8(&mut [0; 4]))));
+        let kept = self.merges.apply(&mut ids[start..]);
+        ids.truncate(start + kept);
+        if ids[start..].iter().any(|&symbol| symbol >= NO_TOKEN) {
+            for symbol in ids.split_off(start) {
+                match symbol.checked_sub(NO_TOKEN).and_then(char::from_u32) {
+                    Some(char) => self.encode_bytes(char.encode_utf8(&mut [0; 4]).as_bytes(), ids),
+                    None => ids.push(symbol),
+                }
+            }
+        }
+    }
+
+    fn encode_bytes(&self, bytes: &[u8], ids: &mut Vec<u32>) {
+        ids.extend(bytes.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]));
+    }
+}
+
+/// The byte of a token such as `<0x0A>`.
+fn spelled_byte(token: &str) -> Option<u8> {
+    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}

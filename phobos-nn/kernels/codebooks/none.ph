@@ -1,0 +1,3 @@
+// For the formats that look nothing up.
+
+const WORDS = 0

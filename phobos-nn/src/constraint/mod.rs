@@ -1,0 +1,76 @@
+//! Holds a reply to a grammar, by masking the logits of every token that would leave it.
+
+#[cfg_attr(not(feature = "constraints"), path = "absent.rs")]
+mod guide;
+
+use std::sync::Arc;
+
+use serde_json::Value as Json;
+
+pub(crate) use self::guide::{Guide, Guides};
+use crate::error::require;
+use crate::{Error, Result};
+
+/// Compiling recurses through a source's rules, so this also bounds its stack.
+const MAX_SOURCE_BYTES: usize = 256 << 10;
+
+/// A form that an answer must have, for [`GenerateOptions::constraint`](crate::GenerateOptions::constraint).
+///
+/// A source may have 256 KiB. The call that starts a reply compiles it, and names what it cannot enforce.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Constraint(Arc<Source>);
+
+#[derive(Debug, PartialEq)]
+enum Source {
+    Schema(Json),
+    Regex(String),
+    Lark(String),
+}
+
+impl Constraint {
+    /// JSON that is valid under this JSON schema, with its keys in the schema's order. For any object, give
+    /// `{"type": "object"}`.
+    pub fn json_schema(schema: &str) -> Result<Constraint> {
+        let schema: Json = serde_json::from_str(checked(schema)?)
+            .map_err(|error| Error::InvalidArgument(format!("the schema is not JSON: {error}")))?;
+        require(schema.is_object(), || "the schema is not a JSON object".into())?;
+        Ok(Constraint(Arc::new(Source::Schema(schema))))
+    }
+
+    /// Text that this regular expression matches whole. The syntax is that of the `regex` crate.
+    pub fn regex(pattern: &str) -> Result<Constraint> {
+        Ok(Constraint(Arc::new(Source::Regex(checked(pattern)?.into()))))
+    }
+
+    /// Text that the rule `start` of this grammar derives. The syntax is llguidance's dialect of Lark.
+    pub fn grammar(lark: &str) -> Result<Constraint> {
+        Ok(Constraint(Arc::new(Source::Lark(checked(lark)?.into()))))
+    }
+}
+
+fn checked(source: &str) -> Result<&str> {
+    require(source.len() <= MAX_SOURCE_BYTES, || {
+        format!("a constraint may have {MAX_SOURCE_BYTES} bytes, and this has {}", source.len())
+    })?;
+    Ok(source.trim_start_matches('\u{FEFF}'))
+}
+
+/// A whole reply: Lark rules of ours around the user's constraints, which never become part of that text.
+#[derive(Default)]
+pub(crate) struct Grammar {
+    rules: String,
+    /// Each with the words that name it in a message.
+    parts: Vec<(String, Constraint)>,
+}
+
+impl Grammar {
+    pub fn rule(&mut self, name: &str, expansion: &str) {
+        self.rules += &format!("{name}: {expansion}\n");
+    }
+
+    /// Returns the symbol by which a rule refers to it.
+    pub fn part(&mut self, label: &str, constraint: Constraint) -> String {
+        self.parts.push((label.into(), constraint));
+        format!("@part{}", self.parts.len() - 1)
+    }
+}

@@ -1,0 +1,288 @@
+//! What the device holds of each sequence: KV pages, recurrent state, and snapshots of that state.
+//!
+//! This is bookkeeping alone. It counts a pass as done once that is planned, and leaves the device's share
+//! of a change as a [`Chore`]. Both are sound because the device does its work in order.
+
+use std::collections::BTreeMap;
+
+use super::pool::Pool;
+use crate::backend::{Held, PAGE, PageId, SlotId};
+use crate::{Error, Result};
+
+/// Never used twice.
+pub(crate) type SequenceId = u64;
+
+#[derive(Clone, Default)]
+pub(crate) struct Sequence {
+    pub tokens: Vec<u32>,
+    /// The positions that the pages and the slot cover. It lags the tokens until they are read, and leads
+    /// them by one while a row's token is known only to the device.
+    pub computed: usize,
+    /// Whether the last of those positions can be dropped without losing the state.
+    pub revocable: bool,
+    pub pages: Vec<PageId>,
+    pub slot: Option<SlotId>,
+    /// From the shortest to the longest.
+    snapshots: Vec<Snapshot>,
+}
+
+impl Sequence {
+    /// Its length and its slot.
+    pub fn last_snapshot(&self) -> Option<(usize, SlotId)> {
+        self.snapshots.last().map(|snapshot| (snapshot.length, snapshot.slot))
+    }
+}
+
+/// The state after a sequence's first `length` tokens.
+#[derive(Clone, Copy)]
+struct Snapshot {
+    length: usize,
+    slot: SlotId,
+    /// How many snapshots had been taken when this one was last of use.
+    used: u64,
+}
+
+/// Work for the device, before the next pass.
+#[derive(Clone, Copy)]
+pub(super) enum Chore {
+    CopyPage { from: PageId, to: PageId },
+    CopySlot { from: SlotId, to: SlotId },
+    KeepDrafts { slot: SlotId, count: usize },
+}
+
+pub(crate) struct Cache {
+    pub(super) sequences: BTreeMap<SequenceId, Sequence>,
+    next_id: SequenceId,
+    pub(super) shares_prefixes: bool,
+    /// The sequences that have outlived their sessions, the oldest first. None is empty.
+    pub(super) leftovers: Vec<SequenceId>,
+    pub(super) pages: Pool,
+    slots: Pool,
+    pub(super) is_recurrent: bool,
+    most_snapshots: usize,
+    snapshots_taken: u64,
+    /// Why the device gave no more slots when it was last asked.
+    pub(super) slot_refusal: Option<Error>,
+    pub(super) chores: Vec<Chore>,
+}
+
+impl std::ops::Index<SequenceId> for Cache {
+    type Output = Sequence;
+
+    fn index(&self, id: SequenceId) -> &Sequence {
+        &self.sequences[&id]
+    }
+}
+
+fn entry(sequences: &mut BTreeMap<SequenceId, Sequence>, id: SequenceId) -> &mut Sequence {
+    sequences.get_mut(&id).expect("a sequence lasts as long as its session")
+}
+
+impl Cache {
+    pub(crate) fn new(
+        pages: usize,
+        is_recurrent: bool,
+        most_snapshots: usize,
+        shares_prefixes: bool,
+    ) -> Cache {
+        Cache {
+            sequences: BTreeMap::new(),
+            next_id: 0,
+            shares_prefixes,
+            leftovers: Vec::new(),
+            pages: Pool::new(pages),
+            slots: Pool::new(0),
+            is_recurrent,
+            most_snapshots,
+            snapshots_taken: 0,
+            slot_refusal: None,
+            chores: Vec::new(),
+        }
+    }
+
+    pub(super) fn get_mut(&mut self, id: SequenceId) -> &mut Sequence {
+        entry(&mut self.sequences, id)
+    }
+
+    /// A new sequence, which shares all of `origin` until one of the two writes.
+    pub(super) fn open(&mut self, origin: Option<SequenceId>) -> SequenceId {
+        let sequence = origin.map_or_else(Sequence::default, |origin| self[origin].clone());
+        sequence.pages.iter().for_each(|&page| self.pages.share(page));
+        let snapshots = sequence.snapshots.iter().map(|snapshot| snapshot.slot);
+        snapshots.chain(sequence.slot).for_each(|slot| self.slots.share(slot));
+        self.next_id += 1;
+        self.sequences.insert(self.next_id, sequence);
+        self.next_id
+    }
+
+    pub(super) fn close(&mut self, id: SequenceId) {
+        self.rewind(id, 0);
+        self.sequences.remove(&id);
+    }
+
+    /// Leaves at most `length` positions computed, and releases what those do not need. Recurrent state
+    /// cannot be trimmed, so it goes back to a snapshot or to the start.
+    pub(super) fn rewind(&mut self, id: SequenceId, length: usize) {
+        let sequence = entry(&mut self.sequences, id);
+        while let Some(snapshot) = sequence.snapshots.pop_if(|snapshot| snapshot.length > length) {
+            self.slots.release(snapshot.slot);
+        }
+        if length < sequence.computed {
+            let revokes = std::mem::take(&mut sequence.revocable) && length + 1 == sequence.computed;
+            sequence.computed = length;
+            if self.is_recurrent && !revokes {
+                self.return_to_snapshot(id);
+            }
+        }
+        let sequence = entry(&mut self.sequences, id);
+        if let Some(slot) = sequence.slot.take_if(|_| sequence.computed == 0) {
+            self.slots.release(slot);
+        }
+        for page in sequence.pages.drain(sequence.computed.div_ceil(PAGE)..).rev() {
+            self.pages.release(page);
+        }
+    }
+
+    /// How many positions [`Cache::rewind`] would leave computed.
+    pub(super) fn reach(&self, sequence: &Sequence, length: usize) -> usize {
+        if !self.is_recurrent || length + usize::from(sequence.revocable) >= sequence.computed {
+            return length.min(sequence.computed);
+        }
+        sequence.snapshots.iter().map(|snapshot| snapshot.length).rfind(|&kept| kept <= length).unwrap_or(0)
+    }
+
+    /// Gives up a sequence's state for its last snapshot, or for none.
+    pub(super) fn return_to_snapshot(&mut self, id: SequenceId) {
+        let sequence = entry(&mut self.sequences, id);
+        sequence.slot.take().into_iter().for_each(|slot| self.slots.release(slot));
+        sequence.computed = 0;
+        if let Some(snapshot) = sequence.snapshots.last_mut() {
+            self.slots.share(snapshot.slot);
+            snapshot.used = self.snapshots_taken;
+            (sequence.computed, sequence.slot) = (snapshot.length, Some(snapshot.slot));
+        }
+    }
+
+    /// After a failure that may have left anything half written. Tokens stay, and are read again.
+    pub(super) fn forget_all(&mut self) {
+        self.chores.clear();
+        self.leftovers.drain(..).for_each(|id| _ = self.sequences.remove(&id));
+        (self.pages, self.slots) = (Pool::new(self.pages.size()), Pool::new(self.slots.size()));
+        for sequence in self.sequences.values_mut() {
+            *sequence = Sequence { tokens: std::mem::take(&mut sequence.tokens), ..Sequence::default() };
+        }
+    }
+
+    /// Gives a sequence a slot and pages of its own for `length` positions, or takes nothing.
+    pub(super) fn reserve(&mut self, id: SequenceId, length: usize) -> Result<()> {
+        let partial = self[id].computed / PAGE;
+        let copies =
+            |cache: &Cache| cache[id].pages.get(partial).is_some_and(|&page| cache.pages.is_shared(page));
+        let added = length.div_ceil(PAGE).saturating_sub(self[id].pages.len());
+        while added + usize::from(copies(self)) > self.pages.available() {
+            if !self.shorten_leftover() {
+                return Err(Error::CacheFull { capacity: self.pages.size() * PAGE });
+            }
+        }
+        while self.needs_slot(id) && self.slots.available() == 0 {
+            if !self.evict_snapshot() {
+                let unforeseen = || Error::Internal("no slot was added for a sequence".into());
+                return Err(self.slot_refusal.as_ref().map_or_else(unforeseen, Error::again));
+            }
+        }
+
+        if self.needs_slot(id) {
+            let to = self.slots.allocate();
+            if let Some(from) = self.get_mut(id).slot.replace(to) {
+                self.chores.push(Chore::CopySlot { from, to });
+                self.slots.release(from);
+            }
+        }
+        let copies = copies(self);
+        let sequence = entry(&mut self.sequences, id);
+        if copies {
+            let to = self.pages.allocate();
+            let from = std::mem::replace(&mut sequence.pages[partial], to);
+            self.chores.push(Chore::CopyPage { from, to });
+            self.pages.release(from);
+        }
+        sequence.pages.extend((0..added).map(|_| self.pages.allocate()));
+        Ok(())
+    }
+
+    pub(super) fn keep_drafts(&mut self, id: SequenceId, count: usize) {
+        let sequence = entry(&mut self.sequences, id);
+        sequence.computed += count;
+        self.chores.extend(sequence.slot.map(|slot| Chore::KeepDrafts { slot, count }));
+    }
+
+    fn needs_slot(&self, id: SequenceId) -> bool {
+        self.is_recurrent && self[id].slot.is_none_or(|slot| self.slots.is_shared(slot))
+    }
+
+    /// Whether to ask the device for a slot before these sequences run.
+    pub(super) fn lacks_slots(&self, running: impl Iterator<Item = SequenceId>) -> bool {
+        self.slot_refusal.is_none()
+            && running.filter(|&id| self.needs_slot(id)).count() > self.slots.available()
+    }
+
+    pub(super) fn add_slot(&mut self) {
+        self.slots.grow();
+    }
+
+    pub(super) fn slot_count(&self) -> usize {
+        self.slots.size()
+    }
+
+    pub(super) fn in_use(&self) -> Vec<Held> {
+        self.pages.in_use().map(Held::Page).chain(self.slots.in_use().map(Held::Slot)).collect()
+    }
+
+    pub(super) fn takes_snapshots(&self) -> bool {
+        self.most_snapshots > 0
+    }
+
+    /// Keeps a sequence's present state. Its next pass makes the copy.
+    pub(super) fn snapshot(&mut self, id: SequenceId) {
+        let Sequence { computed: length, slot: Some(slot), ref snapshots, .. } = self[id] else { return };
+        if snapshots.last().is_some_and(|last| last.length == length) {
+            return;
+        }
+        let mut held: Vec<_> = self.sequences.values().flat_map(|each| &each.snapshots).collect();
+        held.sort_unstable_by_key(|snapshot| snapshot.slot);
+        held.dedup_by_key(|snapshot| snapshot.slot);
+        if held.len() >= self.most_snapshots {
+            self.evict_snapshot();
+        }
+        self.slots.share(slot);
+        self.snapshots_taken += 1;
+        let used = self.snapshots_taken;
+        self.get_mut(id).snapshots.push(Snapshot { length, slot, used });
+    }
+
+    /// Drops the snapshot that saves the fewest tokens for its age, which thins out old turns and keeps the
+    /// end of a long prompt. Says whether there was one.
+    fn evict_snapshot(&mut self) -> bool {
+        let now = self.snapshots_taken;
+        let worths = self.sequences.values().flat_map(|sequence| {
+            sequence.snapshots.iter().scan(0, move |previous, snapshot| {
+                let saved = snapshot.length - std::mem::replace(previous, snapshot.length);
+                Some((saved as f64 / (now - snapshot.used + 1) as f64, snapshot.slot))
+            })
+        });
+        // A shared one is worth what it is to the sequence that needs it most.
+        let mut by_slot = BTreeMap::new();
+        for (worth, slot) in worths {
+            by_slot.entry(slot).and_modify(|most| *most = worth.max(*most)).or_insert(worth);
+        }
+        let Some((slot, _)) = by_slot.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)) else { return false };
+        for sequence in self.sequences.values_mut() {
+            sequence
+                .snapshots
+                .extract_if(.., |each| each.slot == slot)
+                .for_each(|_| self.slots.release(slot));
+        }
+        self.tidy_leftovers();
+        true
+    }
+}

@@ -1,0 +1,161 @@
+//! Takes planned passes to the backend. It does so outside the engine's lock, on whichever thread has it.
+
+use std::thread;
+use std::time::Duration;
+
+use super::Shared;
+use super::cache::Chore;
+use super::job::Reader;
+use super::schedule::Flight;
+use crate::Result;
+use crate::backend::{Backend, Output, Slice};
+use crate::error::contain;
+
+pub(super) struct Driver {
+    pub backend: Box<dyn Backend>,
+    /// The first `flying` have been planned and have not landed, the older first.
+    flights: [Flight; 2],
+    flying: usize,
+    output: Output,
+}
+
+impl Driver {
+    pub fn new(backend: Box<dyn Backend>) -> Driver {
+        Driver { backend, flights: Default::default(), flying: 0, output: Output::default() }
+    }
+
+    /// Starts a pass if it can, so that the device never waits for the host, and otherwise lands one. Says
+    /// whether any job may have news.
+    pub fn step(&mut self, shared: &Shared) -> bool {
+        self.attempt(shared, |driver| driver.try_step(shared))
+    }
+
+    /// Lands every pass and does every chore, so that the device holds what the cache says.
+    pub fn catch_up(&mut self, shared: &Shared) {
+        self.attempt(shared, |driver| {
+            while driver.flying > 0 {
+                let rest = shared.lock().pacer.rest_left();
+                thread::sleep(rest.unwrap_or_default());
+                driver.land(shared)?;
+            }
+            let mut chores = std::mem::take(&mut shared.lock().schedule.cache.chores);
+            do_chores(&mut *driver.backend, &mut chores).map(|()| true)
+        });
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.flying == 0
+    }
+
+    pub fn tend(&mut self, shared: &Shared) {
+        self.attempt(shared, |driver| driver.backend.tend().map(|()| false));
+    }
+
+    fn attempt(&mut self, shared: &Shared, work: impl FnOnce(&mut Driver) -> Result<bool>) -> bool {
+        contain(|| work(self)).unwrap_or_else(|error| {
+            _ = contain(|| {
+                self.backend.abandon();
+                Ok(())
+            });
+            (self.flights, self.flying) = Default::default();
+            shared.lock().schedule.fail(&error);
+            true
+        })
+    }
+
+    fn try_step(&mut self, shared: &Shared) -> Result<bool> {
+        if self.flying == 0 || self.flying == 1 && self.flights[0].queued {
+            let mut state = shared.lock();
+            if state.schedule.lacks_slots() {
+                drop(state);
+                self.add_slot(shared);
+                return Ok(false);
+            }
+            let flight = &mut self.flights[self.flying];
+            let slice = state.pacer.limit.map(|limit| limit.slice);
+            let max_rows = slice.map_or(self.backend.max_rows(), |slice| self.backend.max_rows_within(slice));
+            if state.schedule.plan(flight, max_rows) {
+                drop(state);
+                self.flying += 1;
+                do_chores(&mut *self.backend, &mut flight.chores)?;
+                flight.queued = slice.is_none() && self.backend.queue(&flight.batch, flight.want)?;
+                return Ok(false);
+            }
+            if self.flying == 0 {
+                state.schedule.refuse_one();
+                return Ok(true);
+            }
+        }
+        self.land(shared)
+    }
+
+    pub fn add_slot(&mut self, shared: &Shared) {
+        let added = self.backend.add_slot();
+        let cache = &mut shared.lock().schedule.cache;
+        match added {
+            Ok(_) => cache.add_slot(),
+            Err(error) => cache.slot_refusal = Some(error),
+        }
+    }
+
+    /// Under a pace this may run only a part of the oldest pass. Says whether it has landed.
+    fn land(&mut self, shared: &Shared) -> Result<bool> {
+        let flight = &mut self.flights[0];
+        let slice = if flight.queued { None } else { shared.lock().pacer.slice() };
+        let endless = Slice { length: Duration::MAX, used: Duration::ZERO };
+        if let Some(mut slice) = slice.or(flight.is_cut.then_some(endless)) {
+            flight.is_cut =
+                !self.backend.run_slice(&flight.batch, flight.want, &mut self.output, &mut slice)?;
+            shared.lock().pacer.account(slice, flight.is_cut);
+            if flight.is_cut {
+                return Ok(false);
+            }
+        } else {
+            self.backend.run(&flight.batch, flight.want, &mut self.output)?;
+        }
+        read_logits(flight, &mut self.output);
+        let mut state = shared.lock();
+        state.schedule.land(flight, &self.output);
+        state.note_memory(&*self.backend);
+        self.flights.swap(0, 1);
+        self.flying -= 1;
+        Ok(true)
+    }
+}
+
+pub(super) fn do_chores(backend: &mut dyn Backend, chores: &mut Vec<Chore>) -> Result<()> {
+    chores.drain(..).try_for_each(|chore| match chore {
+        Chore::CopyPage { from, to } => backend.copy_page(from, to),
+        Chore::CopySlot { from, to } => backend.copy_slot(from, to),
+        Chore::KeepDrafts { slot, count } => backend.keep_drafts(slot, count),
+    })
+}
+
+/// Gives the readers their logits, and puts their choices among the device's.
+fn read_logits(Flight { batch, seats, .. }: &mut Flight, Output { logits, tokens, .. }: &mut Output) {
+    if batch.shown.is_empty() {
+        return;
+    }
+    tokens.resize(batch.wanted.len(), 0);
+    let (width, mut rest) = (logits.len() / batch.shown.len(), &mut logits[..]);
+    for seat in seats {
+        let Some(reader) = &mut seat.reader else { continue };
+        let logits = rest.split_off_mut(..seat.answers.len() * width).expect("the reader's rows were shown");
+        match reader {
+            Reader::Keep(kept) => {
+                kept.extend_from_slice(logits);
+                tokens[seat.answers.clone()].fill(0);
+            }
+            Reader::Sample(sampler, dice) => {
+                for (answer, logits) in seat.answers.clone().zip(logits.chunks_mut(width)) {
+                    let row = batch.wanted[answer] as usize;
+                    tokens[answer] = sampler.sample(logits, dice.at(batch.rows[row].position as usize));
+                    // The sampler's history must not take in what follows a wrong draft.
+                    if answer + 1 < seat.answers.end && batch.rows[row + 1].token != tokens[answer] {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! One call's or reply's work on a sequence.
+
+use std::collections::VecDeque;
+
+use super::cache::{Sequence, SequenceId};
+use super::lookup::Lookup;
+use crate::backend::{NO_TOKEN, PAGE};
+use crate::constraint::Guide;
+use crate::sampling::{Dice, Sampler};
+use crate::{Error, GenerateOptions, Logprobs, Result};
+
+/// How many tokens a reply may run ahead of its reader. That keeps it in the batch between two pulls.
+const LEAD: usize = 32;
+
+/// The host's part in a job whose logits come back. It leaves the job for the length of a pass, so that it
+/// works outside the engine's lock.
+pub(super) enum Reader {
+    Keep(Vec<f32>),
+    Sample(Box<Sampler>, Dice),
+}
+
+/// Who makes passes for a job.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Demand {
+    /// Nobody has asked for its output yet.
+    Asleep,
+    /// Any thread that waits for the engine.
+    Pulled,
+    /// The engine's own thread as well.
+    Polled,
+}
+
+/// The guesses of a reply that speculates.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Guesses {
+    pub drafted: usize,
+    pub accepted: usize,
+}
+
+pub(crate) struct Job {
+    /// Rises from job to job.
+    pub(super) serial: u64,
+    pub(super) sequence: SequenceId,
+    pub(super) demand: Demand,
+    /// The first position whose output is still to come. All later ones are wanted too.
+    pub(super) wanted_from: usize,
+    /// The most wanted rows in a pass.
+    stride: usize,
+    /// The lengths at which to take a snapshot, rising.
+    pub(super) marks: Vec<usize>,
+    /// How many more answers are to become the sequence's next tokens.
+    pub(super) to_generate: usize,
+    pub(super) dice: Dice,
+    pub(super) reader: Option<Reader>,
+    pub(super) lookup: Option<Lookup>,
+
+    /// The passes in flight that it has rows in.
+    pub(super) flights: usize,
+    /// Its place among the wanted rows of the latest, and the drafts that it has there.
+    pub(super) answer: u32,
+    pub(super) drafts: usize,
+
+    pub(super) outbox: VecDeque<u32>,
+    pub(super) logprobs: VecDeque<Logprobs>,
+    pub(super) guesses: Guesses,
+    pub(super) end: Option<Result<()>>,
+}
+
+impl Job {
+    /// Room is made at the start for a reply of this many tokens.
+    pub(crate) const USUAL_REPLY: usize = 8192;
+
+    /// Finds the likeliest token after each position from `wanted_from` on, one of them in each pass.
+    pub(crate) fn likeliest(wanted_from: usize) -> Job {
+        Job {
+            serial: 0,
+            sequence: 0,
+            demand: Demand::Asleep,
+            wanted_from,
+            stride: 1,
+            marks: Vec::new(),
+            to_generate: 0,
+            dice: Dice::GREEDY,
+            reader: None,
+            lookup: None,
+            flights: 0,
+            answer: 0,
+            drafts: 0,
+            outbox: VecDeque::new(),
+            logprobs: VecDeque::new(),
+            guesses: Guesses::default(),
+            end: None,
+        }
+    }
+
+    /// Appends to `logits` those after each position from `wanted_from` on, `stride` of them in each pass.
+    pub(crate) fn logits(wanted_from: usize, stride: usize, logits: Vec<f32>) -> Job {
+        Job { stride, reader: Some(Reader::Keep(logits)), ..Job::likeliest(wanted_from) }
+    }
+
+    /// Continues `prompt` for `count` tokens, or to the end of the turn. `marks` are where a later prompt
+    /// may part from this one.
+    pub(crate) fn reply(
+        prompt: &[u32],
+        count: usize,
+        marks: Vec<usize>,
+        guide: Option<Guide>,
+        options: &GenerateOptions,
+    ) -> Job {
+        let dice = Dice::new(options);
+        Job {
+            marks,
+            to_generate: count,
+            dice,
+            reader: Sampler::new(options, prompt, guide)
+                .map(|sampler| Reader::Sample(Box::new(sampler), dice)),
+            lookup: options.speculate.then(|| Lookup::new(prompt, count.min(Job::USUAL_REPLY))),
+            ..Job::likeliest(prompt.len() - count.min(1))
+        }
+    }
+
+    pub(crate) fn tokens(&self) -> &VecDeque<u32> {
+        &self.outbox
+    }
+
+    pub(crate) fn into_logits(self) -> Vec<f32> {
+        if let Some(Reader::Keep(logits)) = self.reader { logits } else { Vec::new() }
+    }
+
+    /// Makes room now, so that no later step allocates.
+    pub(super) fn prepare(&mut self, sequence: &mut Sequence) {
+        let generated = self.to_generate.min(Job::USUAL_REPLY);
+        sequence.tokens.reserve(generated);
+        sequence.pages.reserve((sequence.tokens.len() + generated).div_ceil(PAGE));
+        self.outbox.reserve(if generated > 0 { 2 * LEAD } else { sequence.tokens.len() - self.wanted_from });
+    }
+
+    /// Returns its serial.
+    pub(super) fn wake(&mut self, demand: Demand) -> u64 {
+        self.demand = self.demand.max(demand);
+        self.serial
+    }
+
+    /// Whether it is to be given rows.
+    pub(super) fn is_running(&self) -> bool {
+        self.end.is_none()
+            && self.demand > Demand::Asleep
+            && (self.to_generate == 0 || self.outbox.len() < LEAD)
+    }
+
+    /// The most rows that it can use in the next pass.
+    pub(super) fn next_rows(&self, sequence: &Sequence) -> usize {
+        let (from, length) = (sequence.computed, sequence.tokens.len());
+        if from >= length {
+            // The pass in flight chooses a token, which the device can feed to the next.
+            return usize::from(from == length && self.to_generate > 1);
+        }
+        let mark = self.marks.iter().copied().find(|&mark| mark > from).unwrap_or(length);
+        from.max(self.wanted_from).saturating_add(self.stride).min(mark) - from
+    }
+
+    /// Takes in one answer, and says whether the job goes on.
+    pub(super) fn accept(&mut self, token: u32, sequence: &mut Sequence, ends: &[u32]) -> bool {
+        if token == NO_TOKEN {
+            let failure = if let Some(Reader::Sample(sampler, _)) = &mut self.reader {
+                sampler.failure.take()
+            } else {
+                None
+            };
+            self.end = Some(Err(failure.unwrap_or(Error::InvalidLogits)));
+            return false;
+        }
+        self.outbox.push_back(token);
+        self.wanted_from += 1;
+        if self.to_generate > 0 {
+            sequence.tokens.push(token);
+            self.to_generate -= 1;
+            if self.to_generate == 0 || ends.contains(&token) {
+                self.end = Some(Ok(()));
+            }
+        }
+        self.end.is_none()
+    }
+}

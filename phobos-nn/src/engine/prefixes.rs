@@ -1,0 +1,92 @@
+//! Lets a prompt start from what any other sequence has computed, even one whose session is gone.
+//!
+//! Such a *leftover* keeps its pages until they are needed. Its recurrent state is always its last snapshot,
+//! and so falls under the budget of snapshots.
+
+use super::cache::{Cache, Sequence, SequenceId};
+use crate::backend::PAGE;
+
+/// Every prompt is compared with them all.
+const MOST_LEFTOVERS: usize = 256;
+
+impl Cache {
+    /// The sequence that has computed the most of `prompt`, unless that is `own`.
+    pub(super) fn better_origin(&self, own: SequenceId, prompt: &[u32]) -> Option<SequenceId> {
+        let reach = |sequence: &Sequence| self.reach(sequence, common_length(&sequence.tokens, prompt));
+        let candidates = self.sequences.iter().filter(|_| self.shares_prefixes);
+        let (&best, _) = candidates.max_by_key(|&(&id, sequence)| (reach(sequence), id == own))?;
+        (best != own).then_some(best)
+    }
+
+    /// Gives `id` what `other` holds, in place of its own. `other` is then gone.
+    pub(super) fn replace(&mut self, id: SequenceId, other: SequenceId) {
+        self.close(id);
+        let sequence = self.sequences.remove(&other);
+        self.sequences.extend(sequence.map(|sequence| (id, sequence)));
+    }
+
+    /// Takes a sequence that has no job from its session.
+    pub(super) fn leave(&mut self, id: SequenceId) {
+        if !self.shares_prefixes || self.is_recurrent && !self.takes_snapshots() {
+            return self.close(id);
+        }
+        self.snapshot(id);
+        self.get_mut(id).revocable = false;
+        let covers = |long: SequenceId, short: SequenceId| {
+            let Sequence { computed, ref tokens, .. } = self[short];
+            self.reach(&self[long], common_length(&self[long].tokens, &tokens[..computed])) == computed
+        };
+        let redundant: Vec<SequenceId> =
+            if self.leftovers.iter().any(|&old| covers(old, id) && !covers(id, old)) {
+                vec![id]
+            } else {
+                self.leftovers.iter().copied().filter(|&old| covers(id, old)).collect()
+            };
+        self.leftovers.push(id);
+        redundant.into_iter().for_each(|id| self.rewind(id, 0));
+        self.tidy_leftovers();
+        if self.leftovers.len() > MOST_LEFTOVERS {
+            let oldest = self.leftovers.remove(0);
+            self.close(oldest);
+        }
+    }
+
+    /// Takes the last page of the oldest leftover, and says whether there was one. So a short request costs a
+    /// long conversation no more than its end.
+    pub(super) fn shorten_leftover(&mut self) -> bool {
+        let Some(&oldest) = self.leftovers.first() else { return false };
+        self.rewind(oldest, (self[oldest].pages.len() - 1) * PAGE);
+        if self[oldest].computed == 0 {
+            self.leftovers.remove(0);
+            self.close(oldest);
+        }
+        true
+    }
+
+    /// Releases what no prompt could use: all past a leftover's last snapshot, and one that is empty.
+    pub(super) fn tidy_leftovers(&mut self) {
+        for id in std::mem::take(&mut self.leftovers) {
+            if self[id].slot != self[id].last_snapshot().map(|(_, slot)| slot) {
+                self.return_to_snapshot(id);
+            }
+            self.rewind(id, self[id].computed);
+            if self[id].computed == 0 { self.close(id) } else { self.leftovers.push(id) }
+        }
+    }
+
+    /// The pages in all, those that sessions hold, and those that only leftovers do.
+    pub(super) fn page_counts(&self) -> [usize; 3] {
+        let mut is_held = vec![false; self.pages.size()];
+        for (_, sequence) in self.sequences.iter().filter(|(id, _)| !self.leftovers.contains(id)) {
+            sequence.pages.iter().for_each(|&page| is_held[page as usize] = true);
+        }
+        let held = is_held.into_iter().filter(|&is_held| is_held).count();
+        [self.pages.size(), held, self.pages.size() - self.pages.available() - held]
+    }
+}
+
+/// Whole pages are compared first, which is many times faster.
+fn common_length(a: &[u32], b: &[u32]) -> usize {
+    let whole = PAGE * a.chunks_exact(PAGE).zip(b.chunks_exact(PAGE)).take_while(|(a, b)| a == b).count();
+    whole + a[whole..].iter().zip(&b[whole..]).take_while(|(a, b)| a == b).count()
+}

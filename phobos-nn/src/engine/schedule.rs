@@ -1,0 +1,335 @@
+//! Decides which rows each pass takes, and hands its results out. Nothing here touches the device.
+
+use std::ops::Range;
+
+use super::cache::{Cache, Chore, SequenceId};
+use super::job::{Demand, Job, Reader};
+use crate::backend::{Batch, Fed, Output, PAGE, REVOCABLE_ROWS, STEADY_ROWS, Want};
+use crate::sampling::Draw;
+use crate::{Error, Result};
+
+/// The most rows of prompts in a pass that replies are waiting on. More would stall those for little gain.
+const PROMPT_BESIDE_DECODE: usize = 512;
+
+/// A pass, from its planning until its results are handed out.
+pub(super) struct Flight {
+    /// To be done first.
+    pub chores: Vec<Chore>,
+    pub batch: Batch,
+    pub want: Want,
+    /// Whether the device already has it.
+    pub queued: bool,
+    /// Whether the device has run some of it, under a pace.
+    pub is_cut: bool,
+    /// By sequence of the batch.
+    pub seats: Vec<Seat>,
+}
+
+impl Default for Flight {
+    fn default() -> Flight {
+        let (chores, seats) = (Vec::new(), Vec::new());
+        Flight { chores, batch: Batch::default(), want: Want::Nothing, queued: false, is_cut: false, seats }
+    }
+}
+
+/// One job's part in a pass.
+pub(super) struct Seat {
+    /// The job's serial.
+    job: u64,
+    /// Without the drafts.
+    rows: usize,
+    pub drafts: usize,
+    /// Its places among the batch's wanted rows.
+    pub answers: Range<usize>,
+    pub reader: Option<Reader>,
+}
+
+pub(super) struct Schedule {
+    pub cache: Cache,
+    /// From the oldest to the newest, with at most one for a sequence.
+    pub jobs: Vec<Job>,
+    serial: u64,
+    /// The tokens that end a turn.
+    ends: Vec<u32>,
+}
+
+fn find(jobs: &mut [Job], serial: u64) -> Option<&mut Job> {
+    let index = jobs.binary_search_by_key(&serial, |job| job.serial).ok()?;
+    Some(&mut jobs[index]).filter(|job| job.end.is_none())
+}
+
+/// Starting and ending jobs.
+impl Schedule {
+    pub fn new(cache: Cache, ends: Vec<u32>) -> Schedule {
+        Schedule { cache, jobs: Vec::new(), serial: 0, ends }
+    }
+
+    pub fn job(&mut self, id: SequenceId) -> Option<&mut Job> {
+        self.jobs.iter_mut().find(|job| job.sequence == id)
+    }
+
+    /// Makes a sequence its first `kept` tokens and then `tokens`, and gives it `job` in place of any other.
+    /// Returns how many positions need not be computed again.
+    pub fn start(&mut self, id: SequenceId, kept: usize, tokens: &[u32], mut job: Job) -> usize {
+        self.stop(id);
+        if kept == 0
+            && let Some(origin) = self.cache.better_origin(id, &tokens[..job.wanted_from])
+        {
+            let fork = self.fork(origin);
+            self.cache.replace(id, fork);
+        }
+        let held = &mut self.cache.get_mut(id).tokens;
+        let common = held[kept..].iter().zip(tokens).take_while(|(old, new)| old == new).count();
+        held.truncate(kept + common);
+        held.extend_from_slice(&tokens[common..]);
+        // Outputs are not kept, so a position whose output is wanted is always read again.
+        self.cache.rewind(id, job.wanted_from.min(kept + common));
+        self.cache.slot_refusal = None;
+
+        let computed = self.cache[id].computed;
+        if !self.cache.takes_snapshots() {
+            job.marks.clear();
+        } else if job.marks.contains(&computed) {
+            self.cache.snapshot(id);
+        }
+        job.prepare(self.cache.get_mut(id));
+        self.serial += 1;
+        let end = (computed == kept + tokens.len()).then_some(Ok(()));
+        (job.serial, job.sequence, job.end) = (self.serial, id, end);
+        self.jobs.push(job);
+        computed
+    }
+
+    /// Takes a sequence's job away. What it has in flight is ignored when that lands.
+    pub fn stop(&mut self, id: SequenceId) -> Option<Job> {
+        let index = self.jobs.iter().position(|job| job.sequence == id)?;
+        self.settle(id);
+        Some(self.jobs.remove(index))
+    }
+
+    pub fn cancel(&mut self, id: SequenceId, cause: Error) {
+        // A reply that has run ahead to its end is cut short too.
+        if let Some(job) = self.job(id) {
+            job.outbox.clear();
+            job.end = Some(Err(cause));
+            self.settle(id);
+        }
+    }
+
+    pub fn fork(&mut self, origin: SequenceId) -> SequenceId {
+        let fork = self.cache.open(Some(origin));
+        // The state is about to take in drafts, which the fork knows nothing of.
+        if self.job(origin).is_some_and(|job| job.drafts > 0) {
+            self.cache.rewind(fork, self.cache[fork].computed - 1);
+        }
+        self.settle(fork);
+        fork
+    }
+
+    /// Drops a row whose token will never be seen, and the pages that were set aside for more.
+    fn settle(&mut self, id: SequenceId) {
+        self.cache.rewind(id, self.cache[id].tokens.len());
+    }
+
+    pub fn has_ended(&mut self, serial: u64) -> bool {
+        find(&mut self.jobs, serial).is_none()
+    }
+
+    pub fn has_polled_work(&self) -> bool {
+        self.jobs.iter().any(|job| job.demand == Demand::Polled && job.is_running())
+    }
+
+    pub fn lacks_slots(&self) -> bool {
+        self.cache.lacks_slots(self.jobs.iter().filter(|job| job.is_running()).map(|job| job.sequence))
+    }
+}
+
+/// Planning passes.
+impl Schedule {
+    /// Fills `flight`, and says whether it has any rows. A job that finds no room in the cache sits out.
+    pub fn plan(&mut self, flight: &mut Flight, max_rows: usize) -> bool {
+        flight.seats.clear();
+        let steady_rows = STEADY_ROWS.min(max_rows);
+        // Drafts need the token before them on the host, and what follows them depends on how they fare.
+        let may_draft = self.jobs.iter().filter(|job| job.is_running()).count() < steady_rows;
+        let needs_answer = |job: &Job| {
+            let is_decoding = || self.cache[job.sequence].computed == self.cache[job.sequence].tokens.len();
+            let hopes = may_draft && job.lookup.as_ref().is_some_and(|lookup| lookup.is_nearly_sure());
+            job.is_running() && job.flights > 0 && (job.drafts > 0 || hopes && is_decoding())
+        };
+        if self.jobs.iter().any(needs_answer) {
+            return false;
+        }
+
+        let decode = self.seat(flight, max_rows, |rows| rows == 1);
+        let room = (max_rows - decode).min(if decode > 0 { PROMPT_BESIDE_DECODE } else { usize::MAX });
+        let prompts = self.seat(flight, room, |rows| rows > 1);
+        self.add_drafts(flight, steady_rows.saturating_sub(decode + prompts));
+        flight.seats.sort_unstable_by_key(|seat| (seat.rows + seat.drafts > 1, seat.job));
+        self.write_batch(flight);
+        !flight.seats.is_empty()
+    }
+
+    /// Shares `room` out, oldest first, among the jobs whose wish for rows `fits`. Returns the rows given.
+    fn seat(&mut self, flight: &mut Flight, room: usize, fits: impl Fn(usize) -> bool) -> usize {
+        let mut given = 0;
+        for job in self.jobs.iter().filter(|job| job.is_running()) {
+            let wish = job.next_rows(&self.cache[job.sequence]);
+            if given < room && fits(wish) && reserve(&mut self.cache, job).is_ok() {
+                let rows = wish.min(room - given);
+                flight.seats.push(Seat { job: job.serial, rows, drafts: 0, answers: 0..0, reader: None });
+                given += rows;
+            }
+        }
+        given
+    }
+
+    fn add_drafts(&mut self, flight: &mut Flight, mut room: usize) {
+        for seat in flight.seats.iter_mut().filter(|seat| seat.rows == 1) {
+            let Some(job) = find(&mut self.jobs, seat.job) else { continue };
+            let sequence = &self.cache[job.sequence];
+            let (length, drafts) = (sequence.tokens.len(), room.min(job.to_generate.saturating_sub(1)));
+            if sequence.computed + 1 == length
+                && job.lookup.as_ref().is_some_and(|lookup| lookup.is_sure())
+                && self.cache.reserve(job.sequence, length + drafts).is_ok()
+            {
+                seat.drafts = drafts;
+                room -= drafts;
+            }
+        }
+    }
+
+    fn write_batch(&mut self, flight: &mut Flight) {
+        let Flight { batch, seats, .. } = flight;
+        batch.clear();
+        for seat in seats.iter_mut() {
+            let job = find(&mut self.jobs, seat.job).expect("only running jobs are seated");
+            let sequence = self.cache.get_mut(job.sequence);
+            let (first_row, start) = (batch.rows.len(), sequence.computed);
+            let end = start + seat.rows + seat.drafts;
+            let is_fed = start == sequence.tokens.len();
+            let mut few = [0; STEADY_ROWS];
+            let tokens = if is_fed {
+                batch.fed.push(Fed { row: first_row as u32, answer: job.answer });
+                &few[..1]
+            } else if let Some(lookup) = job.lookup.as_ref().filter(|_| seat.drafts > 0) {
+                let guessed = [sequence.tokens[start]].into_iter().chain(lookup.guess(&sequence.tokens));
+                few.iter_mut().zip(guessed).for_each(|(place, token)| *place = token);
+                &few[..end - start]
+            } else {
+                &sequence.tokens[start..end]
+            };
+            batch.push_sequence(
+                &sequence.pages[..end.div_ceil(PAGE)],
+                sequence.slot.unwrap_or(0),
+                start,
+                tokens,
+            );
+            batch.spans.last_mut().expect("it was just added").drafts = seat.drafts;
+
+            let first_answer = batch.wanted.len();
+            for position in job.wanted_from.max(start)..end {
+                if job.reader.is_some() {
+                    batch.shown.push(batch.wanted.len() as u32);
+                }
+                batch.draws.push(if job.reader.is_some() { Draw::GREEDY } else { job.dice.at(position) });
+                batch.wanted.push((first_row + position - start) as u32);
+            }
+            seat.answers = first_answer..batch.wanted.len();
+            seat.reader = job.reader.take_if(|_| !seat.answers.is_empty());
+            (job.flights, job.answer, job.drafts) = (job.flights + 1, first_answer as u32, seat.drafts);
+            sequence.computed += seat.rows;
+            sequence.revocable = is_fed && first_row < REVOCABLE_ROWS;
+            if job.marks.contains(&sequence.computed) {
+                self.cache.snapshot(job.sequence);
+            }
+        }
+        flight.want = if batch.wanted.is_empty() {
+            Want::Nothing
+        } else if batch.shown.len() == batch.wanted.len() {
+            Want::Logits
+        } else if batch.draws.iter().all(Draw::is_greedy) {
+            Want::Greedy
+        } else {
+            Want::Sampled
+        };
+        if !seats.is_empty() {
+            flight.chores.append(&mut self.cache.chores);
+        }
+    }
+
+    /// Ends the newest job that waits for room, when nothing else can run and so none will come free.
+    pub fn refuse_one(&mut self) {
+        let mut waiting = self.jobs.iter_mut().rev().filter(|job| job.is_running());
+        let Some(job) = waiting.next() else { return };
+        let stuck = Error::Internal("a request could not be scheduled".into());
+        job.end = Some(reserve(&mut self.cache, job).and(Err(stuck)));
+        // Where others wait too, its pages let them go on.
+        let (id, length) = (job.sequence, if waiting.next().is_some() { 0 } else { usize::MAX });
+        self.cache.rewind(id, length);
+    }
+}
+
+/// A prompt takes all its pages at once, so that two cannot block each other half way.
+fn reserve(cache: &mut Cache, job: &Job) -> Result<()> {
+    let sequence = &cache[job.sequence];
+    cache.reserve(job.sequence, sequence.tokens.len().max(sequence.computed + 1))
+}
+
+/// Handing results out.
+impl Schedule {
+    /// `output` has a token for every wanted row.
+    pub fn land(&mut self, flight: &mut Flight, output: &Output) {
+        for (seat, span) in flight.seats.iter_mut().zip(&flight.batch.spans) {
+            let Some(job) = find(&mut self.jobs, seat.job) else { continue };
+            let (id, sequence) = (job.sequence, self.cache.get_mut(job.sequence));
+            (job.flights, job.drafts) = (job.flights - 1, if job.flights > 1 { job.drafts } else { 0 });
+            if let Some(mut reader) = seat.reader.take() {
+                if let Reader::Sample(sampler, _) = &mut reader {
+                    job.logprobs.extend(sampler.noted.drain(..));
+                }
+                job.reader = Some(reader);
+            }
+
+            // An answer after a draft counts only if the answer before it was that draft.
+            let drafts = &flight.batch.rows[span.rows.end - seat.drafts..span.rows.end];
+            let mut accepted = 0;
+            for &token in &output.tokens[seat.answers.clone()] {
+                let goes_on = job.accept(token, sequence, &self.ends);
+                match drafts.get(accepted) {
+                    Some(draft) if goes_on && draft.token == token => accepted += 1,
+                    None if goes_on => {}
+                    _ => break,
+                }
+            }
+            if let Some(lookup) = &mut job.lookup {
+                lookup.follow(&sequence.tokens);
+                if seat.drafts > 0 {
+                    lookup.learn(accepted);
+                    job.guesses.drafted += seat.drafts;
+                    job.guesses.accepted += accepted;
+                    self.cache.keep_drafts(id, accepted);
+                }
+            }
+
+            let sequence = &self.cache[id];
+            if job.flights == 0 && sequence.computed == sequence.tokens.len() {
+                job.end.get_or_insert(Ok(()));
+            }
+            if job.end.is_some() {
+                self.settle(id);
+            }
+        }
+    }
+
+    /// Ends the jobs that had rows in flight. The others read their tokens again, and go on.
+    pub fn fail(&mut self, error: &Error) {
+        let any_in_flight = self.jobs.iter().any(|job| job.end.is_none() && job.flights > 0);
+        // With none in flight the running ones end, or a lasting fault would be met again for ever.
+        let suffers =
+            |job: &&mut Job| job.end.is_none() && (job.flights > 0 || !any_in_flight && job.is_running());
+        self.jobs.iter_mut().filter(suffers).for_each(|job| job.end = Some(Err(error.again())));
+        self.jobs.iter_mut().for_each(|job| job.drafts = 0);
+        self.cache.forget_all();
+    }
+}

@@ -1,0 +1,163 @@
+//! Launches as data, with memory named rather than addressed.
+//!
+//! A stage only says which calls it makes for a pass of some [`Shape`]. The kernels to compile and the
+//! scratch to allocate both follow from the calls of a few such passes, so neither is stated twice.
+
+use std::ops::Range;
+
+use phobos_ir::{Argument, Chip};
+
+use super::brief::{Brief, Shape};
+use super::kernels::Variant;
+
+/// A buffer of scratch, as large as the largest use of it. Stages share one by using its name. It is zero
+/// after loading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Buffer(pub &'static str);
+
+impl Buffer {
+    /// `width` values of f32 for each row of the call.
+    pub fn rows(self, width: usize) -> Place {
+        Place::Rows(self, width * size_of::<f32>())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Place {
+    /// So many bytes of a buffer.
+    Scratch(Buffer, usize),
+    /// So many bytes of a buffer for each row of the call.
+    Rows(Buffer, usize),
+    /// An index into `Plan::parts`.
+    Part(usize),
+    /// An index into `Plan::constants`.
+    Constant(usize),
+    /// A layer of the KV cache.
+    Cache(usize),
+    /// The host's memory, by name and number, as `Resident::lent` has it.
+    Lent(Buffer, usize),
+    /// Some words of the brief.
+    Brief(Range<usize>),
+}
+
+/// A kernel's arguments by name. Those that it does not have are ignored.
+#[derive(Clone)]
+pub(super) struct Arguments<T = Place> {
+    pub tensors: Vec<(&'static str, T)>,
+    pub scalars: Vec<(&'static str, Argument)>,
+    pub extents: Vec<(&'static str, usize)>,
+}
+
+impl<T> Arguments<T> {
+    pub fn new() -> Self {
+        Self { tensors: Vec::new(), scalars: Vec::new(), extents: Vec::new() }
+    }
+
+    /// The tensor has the shape that the kernel declares. One dimension may be left to the place's size.
+    pub fn tensor(mut self, name: &'static str, place: T) -> Self {
+        self.tensors.push((name, place));
+        self
+    }
+
+    pub fn scalar(mut self, name: &'static str, value: impl Into<Argument>) -> Self {
+        self.scalars.push((name, value.into()));
+        self
+    }
+
+    pub fn extent(mut self, name: &'static str, size: usize) -> Self {
+        self.extents.push((name, size));
+        self
+    }
+
+    pub fn and(mut self, other: &Self) -> Self
+    where
+        T: Clone,
+    {
+        self.tensors.extend_from_slice(&other.tensors);
+        self.scalars.extend_from_slice(&other.scalars);
+        self.extents.extend_from_slice(&other.extents);
+        self
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Grid {
+    /// What the kernel's `@grid` says.
+    Declared,
+    Blocks([usize; 2]),
+    /// As many blocks as the device holds at once, but no more than this.
+    Resident(usize),
+}
+
+pub(super) struct Call {
+    /// What the pass report calls it.
+    pub stage: &'static str,
+    pub variant: Variant,
+    pub arguments: Arguments,
+    pub grid: Grid,
+    /// The extent `ROWS`.
+    pub rows: usize,
+}
+
+/// Where the host takes part in a layer of offloaded experts, as indices of calls.
+#[derive(Clone, Copy)]
+pub(super) struct Handover {
+    /// The calls before this give the host the picks. Those from here run the hits, and do not wait for it.
+    pub hits: usize,
+    /// This one copies in what the host has listed, and the next ones run that.
+    pub fetch: usize,
+    /// This one adds the experts that the host ran.
+    pub collect: usize,
+    /// The calls between that one and this are made out of turn, if at all. They foretell the layer's picks from
+    /// the layer before it, and the last copies some of those experts.
+    pub end: usize,
+}
+
+impl Handover {
+    /// Once `calls` are put before the pass.
+    pub fn shifted(self, calls: usize) -> Handover {
+        let [hits, fetch, collect, end] =
+            [self.hits, self.fetch, self.collect, self.end].map(|at| at + calls);
+        Handover { hits, fetch, collect, end }
+    }
+}
+
+/// The calls of one pass, in order.
+///
+/// Every kernel may also ask for the brief's sections by name (see [`Brief::section`]).
+pub(super) struct Calls {
+    pub chip: Chip,
+    pub multiprocessors: usize,
+    pub shape: Shape,
+    pub brief: Brief,
+    pub made: Vec<Call>,
+    pub handovers: Vec<Handover>,
+    /// Kernels that a pass of this kind would call at another size, or on a card with other multiprocessors.
+    pub alternatives: Vec<Variant>,
+}
+
+impl Calls {
+    pub fn new(chip: Chip, multiprocessors: usize, shape: Shape) -> Calls {
+        let brief = Brief::new(shape.rows);
+        Calls {
+            chip,
+            multiprocessors,
+            shape,
+            brief,
+            made: Vec::new(),
+            handovers: Vec::new(),
+            alternatives: Vec::new(),
+        }
+    }
+
+    pub fn call(
+        &mut self,
+        stage: &'static str,
+        variant: Variant,
+        rows: usize,
+        arguments: Arguments,
+        grid: Grid,
+    ) {
+        self.made.push(Call { stage, variant, arguments, grid, rows });
+    }
+}

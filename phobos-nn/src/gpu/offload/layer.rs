@@ -1,0 +1,306 @@
+//! The host's part in a pass: it stops at each layer of experts, and shares that layer's misses out.
+
+use std::time::{Duration, Instant};
+
+use phobos_ir::device::{Device, Launch};
+use phobos_ir::env;
+
+use super::lookahead::Lookahead;
+use super::share::{self, Miss};
+use super::{Home, Offload};
+use crate::backend::STEADY_ROWS;
+use crate::cpu::Pick;
+use crate::gpu::calls::Handover;
+use crate::{Error, Result};
+
+/// Decode times the link in one layer of so many, since marks cost the host some microseconds.
+const TIMED_EVERY: usize = 8;
+
+/// The launches of a pass, in legs. Each leg but the last ends with a layer of experts.
+pub(in crate::gpu) struct Itinerary<F> {
+    pub launches: Vec<Launch<F>>,
+    pub handovers: Vec<Handover>,
+    pub rows: usize,
+}
+
+impl<F> Itinerary<F> {
+    pub fn legs(&self) -> std::ops::RangeInclusive<usize> {
+        0..=self.handovers.len()
+    }
+
+    pub(super) fn fetches(&self) -> impl Iterator<Item = &Launch<F>> {
+        self.handovers.iter().map(|handover| &self.launches[handover.fetch])
+    }
+
+    fn forecast(&self, layer: usize) -> &[Launch<F>] {
+        &self.launches[self.handovers[layer].collect + 1..self.handovers[layer].end - 1]
+    }
+
+    pub(super) fn early_fetch(&self, layer: usize) -> &Launch<F> {
+        &self.launches[self.handovers[layer].end - 1]
+    }
+
+    /// Whether hits and arrivals run in one round.
+    fn is_grouped(&self) -> bool {
+        self.rows > STEADY_ROWS
+    }
+}
+
+/// A layer's working lists, kept for their capacity.
+pub(super) struct Lists {
+    victims: Vec<usize>,
+    /// By expert, the rows that picked it and are left to the cores.
+    rows: Vec<usize>,
+    /// Those most worth copying come first.
+    misses: Vec<Miss>,
+    picks: Vec<Pick>,
+    /// What a pick of this pass adds to its expert's score.
+    use_weight: f32,
+}
+
+impl Lists {
+    pub fn new(count: usize, most_picks: usize) -> Lists {
+        Lists {
+            victims: Vec::with_capacity(count),
+            rows: vec![0; count],
+            misses: Vec::with_capacity(count),
+            picks: Vec::with_capacity(most_picks),
+            use_weight: 0.0,
+        }
+    }
+}
+
+/// Copies, and the products after them, whose time the device has yet to tell.
+pub(super) struct Timed<E> {
+    marks: [E; 2],
+    /// The host's time to stage them.
+    staging: Duration,
+    bytes: f64,
+    kind: usize,
+}
+
+/// Where the present pass's time has gone.
+#[derive(Default)]
+pub(super) struct Tally {
+    is_reported: bool,
+    waiting: Duration,
+    computing: Duration,
+    copied: usize,
+    computed: usize,
+}
+
+impl Tally {
+    pub fn new() -> Tally {
+        Tally { is_reported: env::PASS_REPORT.flag(false), ..Tally::default() }
+    }
+}
+
+impl<D: Device> Offload<D> {
+    /// Runs all the legs of a pass. Only then can it look ahead, since those copies go on between legs.
+    pub fn run(&mut self, device: &D, stream: &D::Stream, pass: &Itinerary<D::Function>) -> Result<()> {
+        let Some(mut ahead) = self.lookahead.take_if(|_| pass.is_grouped()) else {
+            return pass.legs().try_for_each(|leg| self.run_leg(device, stream, pass, leg));
+        };
+        let outcome = pass.legs().try_for_each(|leg| self.leg(device, stream, pass, leg, Some(&mut ahead)));
+        outcome.and(self.lookahead.insert(ahead).settle(device))
+    }
+
+    /// Starts the launches of one leg, and does the host's part in its layer. The legs must come in order.
+    pub fn run_leg(
+        &mut self,
+        device: &D,
+        stream: &D::Stream,
+        pass: &Itinerary<D::Function>,
+        leg: usize,
+    ) -> Result<()> {
+        self.leg(device, stream, pass, leg, None)
+    }
+
+    fn leg(
+        &mut self,
+        device: &D,
+        stream: &D::Stream,
+        pass: &Itinerary<D::Function>,
+        leg: usize,
+        mut ahead: Option<&mut Lookahead<D>>,
+    ) -> Result<()> {
+        let launch =
+            |launches: &[Launch<D::Function>]| launches.iter().try_for_each(|it| device.launch(stream, it));
+        if leg == 0 {
+            self.start_pass(device, stream, pass.rows)?;
+        }
+        let start = leg.checked_sub(1).map_or(0, |before| pass.handovers[before].end);
+        let Some(&Handover { hits, fetch, collect, .. }) = pass.handovers.get(leg) else {
+            self.report(pass);
+            return Ok(launch(&pass.launches[start..])?);
+        };
+        launch(&pass.launches[start..hits])?;
+        let foretold = Some(leg + 1).filter(|&next| ahead.is_some() && next < pass.handovers.len());
+        foretold.into_iter().try_for_each(|next| launch(pass.forecast(next)))?;
+        let asked = device.mark(stream)?;
+        launch(&pass.launches[hits..fetch])?;
+        self.find_victims(leg, pass);
+        let waiting = Instant::now();
+        device.wait(&asked)?;
+        let learns = !self.is_fixed && !device.info().simulated;
+        if let Some(ahead) = &mut ahead {
+            if learns && leg > 0 {
+                ahead.learn(waiting.elapsed());
+            }
+            ahead.settle(device)?;
+        }
+        self.tally.waiting += waiting.elapsed();
+
+        let (started, kind) = (Instant::now(), usize::from(pass.is_grouped()));
+        self.find_misses(leg, pass.rows)?;
+        let copies = self.admit(leg, pass);
+        let bytes = (copies * self.mirror.expert_bytes(leg)) as f64;
+        let staging = started.elapsed();
+        let is_timed = learns && copies > 0 && (pass.is_grouped() || leg.is_multiple_of(TIMED_EVERY));
+        let before = is_timed.then(|| device.mark(stream)).transpose()?;
+        if copies > 0 || pass.is_grouped() {
+            launch(&pass.launches[fetch..collect])?;
+        }
+        let timed = before.map(|before| {
+            device.mark(stream).map(|after| Timed { marks: [before, after], staging, bytes, kind })
+        });
+        if let Some(Timed { marks: [before, after], staging, bytes, kind }) =
+            std::mem::replace(&mut self.timed, timed.transpose()?)
+        {
+            let time = (staging + device.elapsed(&before, &after)?).max(self.least_copy_time(bytes));
+            self.costs[kind].link.learn(time, bytes);
+        }
+
+        let (computing, left) = (Instant::now(), &self.lists.misses[copies..]);
+        let (work, computed) = (share::work(left) * self.mirror.expert_bytes(leg) as f64, left.len());
+        if computed > 0 {
+            self.compute(leg, pass.rows)?;
+        }
+        self.tally.computing += computing.elapsed();
+        self.tally.computed += computed;
+        self.tally.copied += copies;
+        self.totals.bytes_copied += bytes as u64;
+        match (learns, copies, computed) {
+            (false, ..) | (_, 0, 0) => {}
+            (_, _, 0) => self.costs[kind].cores.forgive(),
+            _ => self.costs[kind].cores.learn(computing.elapsed(), work),
+        }
+        if learns && copies == 0 && computed > 0 {
+            self.costs[kind].link.forgive();
+        }
+        while started.elapsed() < self.least_copy_time(bytes) {
+            std::hint::spin_loop();
+        }
+        launch(&pass.launches[collect..][..computed.min(1)])?;
+        ahead.zip(foretold).map_or(Ok(()), |(ahead, next)| self.fetch_ahead(device, ahead, pass, next))
+    }
+
+    fn start_pass(&mut self, device: &D, stream: &D::Stream, rows: usize) -> Result<()> {
+        if self.is_fixed && !self.is_placed {
+            self.place(device, stream)?;
+        }
+        self.lists.use_weight = self.cache.directory.start_pass(rows);
+        self.tally = Tally { is_reported: self.tally.is_reported, ..Tally::default() };
+        Ok(())
+    }
+
+    fn find_victims(&mut self, layer: usize, pass: &Itinerary<D::Function>) {
+        let most = self.mirror.most_offered(layer).min(pass.rows * self.mirror.layers[layer].used);
+        if self.is_fixed {
+            let spare = self.lasting_slots()..self.cache.slots();
+            self.lists.victims.clear();
+            // Nothing is measured, so decode takes the way that suits a slow link.
+            self.lists.victims.extend(spare.take(most).filter(|_| pass.is_grouped()));
+        } else {
+            self.cache.directory.find_victims(
+                layer..layer + 1,
+                most,
+                pass.is_grouped(),
+                &mut self.lists.victims,
+            );
+        }
+    }
+
+    /// Reads the picks that the device has left in the mailbox.
+    fn find_misses(&mut self, layer: usize, rows: usize) -> Result<()> {
+        let (lists, directory, used) =
+            (&mut self.lists, &mut self.cache.directory, self.mirror.layers[layer].used);
+        let first_key = layer * lists.rows.len();
+        lists.rows.fill(0);
+        lists.picks.clear();
+        let picks: &[[u32; 2]] = bytemuck::cast_slice(&self.mailbox.picks);
+        for (index, &[expert, weight]) in picks[..rows * used].iter().enumerate() {
+            let unknown = || Error::Device(format!("a router picked expert {expert}, which does not exist"));
+            *lists.rows.get_mut(expert as usize).ok_or_else(unknown)? += 1;
+            lists.picks.push(Pick { row: (index / used) as u32, expert, weight: f32::from_bits(weight) });
+        }
+        lists.misses.clear();
+        for (expert, rows) in lists.rows.iter_mut().enumerate().filter(|(_, rows)| **rows > 0) {
+            let key = first_key + expert;
+            directory.note_use(key, *rows as f32 * lists.use_weight);
+            if directory.holds(key) {
+                self.totals.hits += std::mem::take(rows) as u64;
+            } else {
+                self.totals.misses += *rows as u64;
+                // What came before must not sway a fixed cache.
+                lists.misses.push(Miss {
+                    expert,
+                    rows: *rows,
+                    score: if self.is_fixed { 0.0 } else { directory.score(key) },
+                });
+            }
+        }
+        lists.misses.sort_unstable_by(|a, b| {
+            b.rows.cmp(&a.rows).then(b.score.total_cmp(&a.score)).then(a.expert.cmp(&b.expert))
+        });
+        Ok(())
+    }
+
+    /// Lists the misses that are to be copied, which are the first so many.
+    fn admit(&mut self, layer: usize, pass: &Itinerary<D::Function>) -> usize {
+        let (kind, directory) = (usize::from(pass.is_grouped()), &self.cache.directory);
+        let (misses, victims) =
+            (std::mem::take(&mut self.lists.misses), std::mem::take(&mut self.lists.victims));
+        // A prompt's arrivals are mostly the next layer's victims.
+        let gain = |(miss, &slot): (&Miss, _)| {
+            if pass.is_grouped() { 0.0 } else { miss.score - directory.slot_score(slot) }
+        };
+        let copies = match self.uses_cores[kind] {
+            true => self.costs[kind].copies(&misses, misses.iter().zip(&victims).map(gain)),
+            false => misses.len().min(victims.len()),
+        };
+        let round_map: &mut [Home] = bytemuck::cast_slice_mut(&mut self.mailbox.round_map);
+        if pass.is_grouped() {
+            round_map.copy_from_slice(self.cache.map(layer))
+        } else {
+            round_map.fill(Home::default())
+        }
+        let arrivals = misses[..copies].iter().map(|miss| miss.expert);
+        arrivals.clone().for_each(|expert| self.lists.rows[expert] = 0);
+        self.list_arrivals(layer, arrivals.zip(victims.iter().copied()), !self.is_fixed);
+        (self.lists.misses, self.lists.victims) = (misses, victims);
+        copies
+    }
+
+    /// Runs the experts that are left on the cores.
+    fn compute(&mut self, layer: usize, rows: usize) -> Result<()> {
+        let Lists { picks, rows: left, .. } = &mut self.lists;
+        picks.retain(|pick| left[pick.expert as usize] > 0);
+        let widths = self.mirror.layers[layer].widths();
+        let inputs = &bytemuck::cast_slice(&self.mailbox.inputs)[..rows * widths[0]];
+        let answer = &mut bytemuck::cast_slice_mut(&mut self.mailbox.answer)[..inputs.len()];
+        self.cores.experts(&self.mirror.experts(layer), widths, inputs, picks, answer)
+    }
+
+    fn report(&self, pass: &Itinerary<D::Function>) {
+        let (Tally { is_reported, waiting, computing, copied, computed }, rows) = (&self.tally, pass.rows);
+        let costs = self.costs[usize::from(pass.is_grouped())];
+        let [link, cores] = [costs.link, costs.cores].map(|cost| cost.gigabytes_a_second());
+        if *is_reported {
+            log::info!(
+                "{rows} rows: {waiting:.1?} waiting for the device, which copied {copied} experts at {link:.1} GB/s; \
+                 {computing:.1?} computing {computed} at {cores:.1} GB/s"
+            );
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! Runs a mixture of experts whose experts do not fit the device. `docs/offload.md` has the design.
+//!
+//! They stay in the host's `mirror`, and a `cache` on the device holds those that its `directory` favours. In each
+//! `layer` the device runs the hits, and the misses are `share`d between the link and the cores.
+
+mod cache;
+mod directory;
+mod layer;
+mod lookahead;
+mod mirror;
+mod share;
+
+use std::time::{Duration, Instant};
+
+use phobos_ir::device::{Device, Launch, Memory as _};
+use phobos_ir::env;
+
+pub(super) use self::cache::Home;
+use self::cache::{Cache, MOST_SLABS};
+pub(super) use self::layer::Itinerary;
+use self::layer::{Lists, Tally, Timed};
+use self::lookahead::Lookahead;
+use self::mirror::Mirror;
+use self::share::Costs;
+use super::calls::{Buffer, Place};
+use super::kernels::Kernels;
+use super::memory::Resident;
+use super::stages::experts::ExpertLayer;
+use super::weights::Geometry;
+use crate::backend::TENDING_PERIOD;
+use crate::cpu::Cores;
+use crate::{ExpertCache, LoadOptions, Result};
+
+/// An allocation may take this much more than it asks for.
+const DRIVER_PAGE: usize = 2 << 20;
+
+pub(super) const SLABS: Place = Place::Scratch(Buffer("slabs"), MOST_SLABS * size_of::<u64>());
+// What is lent to the kernels by layer.
+pub(super) const MIRROR: Buffer = Buffer("mirror");
+pub(super) const MAP: Buffer = Buffer("map");
+// And once, as the fields of `Mailbox`.
+pub(super) const INPUTS: Buffer = Buffer("experts' inputs");
+pub(super) const PICKS: Buffer = Buffer("picks for the host");
+pub(super) const ARRIVALS: Buffer = Buffer("arrivals");
+pub(super) const ROUND_MAP: Buffer = Buffer("round's map");
+pub(super) const ANSWER: Buffer = Buffer("host's experts");
+pub(super) const FORECAST: Buffer = Buffer("forecast");
+pub(super) const EARLY_ARRIVALS: Buffer = Buffer("early arrivals");
+
+/// The host's memory through which it and the kernels of a layer talk.
+struct Mailbox<D: Device> {
+    /// By row.
+    inputs: D::Pinned,
+    /// By row, pairs of an expert and its weight.
+    picks: D::Pinned,
+    /// What `experts_fetch.ph` is to copy.
+    arrivals: D::Pinned,
+    /// The experts that the device runs after that.
+    round_map: D::Pinned,
+    /// By row, the sum of the experts that the cores ran.
+    answer: D::Pinned,
+    /// By row, the experts that the next layer is likely to pick.
+    forecast: D::Pinned,
+    /// Those of them that are copied ahead.
+    early_arrivals: D::Pinned,
+}
+
+pub(super) struct Offload<D: Device> {
+    mirror: Mirror<D>,
+    cache: Cache<D>,
+    mailbox: Mailbox<D>,
+    cores: Cores,
+    lookahead: Option<Lookahead<D>>,
+    /// By layer. A list of arrivals is all that differs between their uses.
+    fetches: Vec<Launch<D::Function>>,
+    /// For decode, and for more rows.
+    costs: [Costs; 2],
+    /// Whether the cores take a share of those.
+    uses_cores: [bool; 2],
+    /// Bytes a second to which the link is slowed, for measuring.
+    throttle: Option<f64>,
+    /// The most bytes that the cache may ever have.
+    limit: usize,
+    is_fixed: bool,
+    /// Whether a fixed cache holds what it should.
+    is_placed: bool,
+    tended: Instant,
+    timed: Option<Timed<D::Event>>,
+    lists: Lists,
+    tally: Tally,
+    /// Only its counts are kept up.
+    totals: ExpertCache,
+}
+
+impl<D: Device> Offload<D> {
+    /// With an empty cache of no slots. It lends `resident` its memory, for launches to be bound to.
+    pub fn new(
+        device: &D,
+        layers: &[ExpertLayer],
+        kernels: &Kernels<D>,
+        resident: &mut Resident<D>,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        let (count, used, [width, _]) = (layers[0].count, layers[0].used, layers[0].widths());
+        let projections = |layer: &ExpertLayer| {
+            let bytes =
+                layer.parts.iter().map(|part| Ok(Geometry::new(part, kernels)?.resident_bytes() / count));
+            let bytes = bytes.collect::<Result<Vec<_>>>()?;
+            let (gate_up, down) = bytes.split_at(bytes.len() - 1);
+            Ok([gate_up.iter().sum(), down[0]])
+        };
+        let sizes = layers.iter().map(projections).collect::<Result<Vec<_>>>()?;
+        let cache = Cache::new(device, count, &sizes, resident.region(&SLABS, 0)?)?;
+        let mut lend = |buffer, bytes| {
+            device
+                .allocate_pinned(bytes)
+                .inspect(|memory| _ = resident.lent.insert((buffer, 0), memory.region()))
+        };
+        let rows = resident.max_rows;
+        let mailbox = Mailbox {
+            inputs: lend(INPUTS, rows * width * size_of::<f32>())?,
+            picks: lend(PICKS, rows * used * size_of::<[u32; 2]>())?,
+            arrivals: lend(ARRIVALS, (1 + count) * size_of::<Home>())?,
+            round_map: lend(ROUND_MAP, count * size_of::<Home>())?,
+            answer: lend(ANSWER, rows * width * size_of::<f32>())?,
+            forecast: lend(FORECAST, rows * used * size_of::<u32>())?,
+            early_arrivals: lend(EARLY_ARRIVALS, (1 + count) * size_of::<Home>())?,
+        };
+        let mirror = Mirror::new(device, layers, options)?;
+        for layer in 0..layers.len() {
+            resident
+                .lent
+                .extend([((MIRROR, layer), mirror.region(layer)), ((MAP, layer), cache.map_region(layer))]);
+        }
+        // A fixed cache must not change, and staging serves one layer at a time.
+        let looks_ahead =
+            env::MOE_LOOKAHEAD.flag(options.lookahead) && !options.fixed_placement && mirror.is_pinned();
+        Ok(Offload {
+            lookahead: looks_ahead.then(|| Lookahead::new(device)).transpose()?,
+            mirror,
+            cache,
+            mailbox,
+            cores: Cores::new(options)?,
+            fetches: Vec::new(),
+            costs: [Costs::new(); 2],
+            uses_cores: [env::MOE_HOST_DECODE, env::MOE_HOST].map(|variable| variable.flag(true)),
+            throttle: env::MOE_LINK_GBS.parse().filter(|&rate: &f64| rate >= 0.01).map(|rate| rate * 1e9),
+            limit: options.expert_cache.map_or(usize::MAX, |bytes| bytes as usize),
+            is_fixed: options.fixed_placement,
+            is_placed: false,
+            tended: Instant::now(),
+            timed: None,
+            lists: Lists::new(count, rows * used),
+            tally: Tally::new(),
+            totals: ExpertCache::default(),
+        })
+    }
+
+    /// Gives the cache up to `room` bytes, and fills it. Any pass's itinerary serves.
+    pub fn start(
+        &mut self,
+        device: &D,
+        stream: &D::Stream,
+        pass: &Itinerary<D::Function>,
+        room: usize,
+    ) -> Result<()> {
+        self.fetches = pass.fetches().cloned().collect();
+        self.resize(device, stream, room)?;
+        self.place(device, stream)
+    }
+
+    pub fn statistics(&self) -> ExpertCache {
+        ExpertCache {
+            slots: self.cache.slots(),
+            experts: self.cache.directory.experts(),
+            bytes: self.cache.bytes() as u64,
+            is_pinned: self.mirror.is_pinned(),
+            ..self.totals
+        }
+    }
+
+    pub fn second_stream(&self) -> Option<&D::Stream> {
+        self.lookahead.as_ref().map(|ahead| &ahead.stream)
+    }
+
+    /// Has the cache follow the card's free memory, within `room` bytes. No pass is running.
+    pub fn tend(&mut self, device: &D, stream: &D::Stream, room: usize) -> Result<()> {
+        if self.is_fixed || self.tended.elapsed() < TENDING_PERIOD / 2 {
+            return Ok(());
+        }
+        self.resize(device, stream, room)
+    }
+
+    /// Takes as much of `room` bytes as the card can spare.
+    pub fn resize(&mut self, device: &D, stream: &D::Stream, room: usize) -> Result<()> {
+        let (before, room) = (self.cache.slots(), room.min(self.limit));
+        self.tended = Instant::now();
+        self.is_placed = false;
+        self.cache.shrink(device, stream, room, Some(0))?;
+        self.cache.grow(device, stream, room)?;
+        if self.cache.slots() != before {
+            let ExpertCache { slots, experts, bytes, .. } = self.statistics();
+            log::info!("the cache has slots for {slots} of {experts} experts, in {} MiB", bytes >> 20);
+        }
+        Ok(())
+    }
+
+    /// Makes way for an allocation of `bytes`, which will come out of `room`.
+    pub fn make_way(&mut self, device: &D, stream: &D::Stream, room: usize, bytes: usize) -> Result<()> {
+        let (before, bytes) = (self.cache.slots(), bytes + DRIVER_PAGE);
+        self.cache.shrink(
+            device,
+            stream,
+            room.saturating_sub(bytes),
+            Some(bytes).filter(|_| !self.is_fixed),
+        )?;
+        self.is_placed &= self.cache.slots() == before;
+        Ok(())
+    }
+
+    /// After a failure, which may have cut a copy short.
+    pub fn forget(&mut self) {
+        self.cache.clear();
+        (self.is_placed, self.timed) = (false, None);
+    }
+
+    /// The slots that hold experts from one pass to the next. A fixed cache keeps the others for prompts to use.
+    fn lasting_slots(&self) -> usize {
+        let (slots, experts) = (self.cache.slots(), self.cache.directory.experts());
+        slots
+            - if self.is_fixed { self.mirror.layers[0].count.min(slots / 2).min(experts - slots) } else { 0 }
+    }
+
+    /// Fills the cache with the first experts of every layer.
+    fn place(&mut self, device: &D, stream: &D::Stream) -> Result<()> {
+        self.cache.clear();
+        let layers = self.fetches.len();
+        for layer in 0..layers {
+            let arrivals: Vec<_> = (0..).zip((layer..self.lasting_slots()).step_by(layers)).collect();
+            for some in arrivals.chunks(self.mirror.most_offered(layer)) {
+                self.list_arrivals(layer, some.iter().copied(), true);
+                device.launch(stream, &self.fetches[layer])?;
+                device.synchronize(stream)?;
+            }
+        }
+        self.is_placed = true;
+        Ok(())
+    }
+
+    /// Has the next fetch copy each expert to its slot, where the cache counts on it if it `stays`.
+    fn list_arrivals(&mut self, layer: usize, arrivals: impl Iterator<Item = (usize, usize)>, stays: bool) {
+        let lines: &mut [Home] = bytemuck::cast_slice_mut(&mut self.mailbox.arrivals);
+        let round_map: &mut [Home] = bytemuck::cast_slice_mut(&mut self.mailbox.round_map);
+        lines[0][0] = 0;
+        for (nth, (expert, slot)) in arrivals.enumerate() {
+            round_map[expert] = self.cache.home(slot, layer);
+            lines[1 + nth] = round_map[expert];
+            lines[1 + nth][0] = self.mirror.offer(layer, expert, nth) as u32;
+            lines[0][0] += 1;
+            if stays {
+                self.cache.assign(slot, Some(layer * round_map.len() + expert));
+            }
+        }
+    }
+
+    /// How long `bytes` must take on a link that is throttled.
+    fn least_copy_time(&self, bytes: f64) -> Duration {
+        self.throttle.map_or(Duration::ZERO, |rate| Duration::from_secs_f64(bytes / rate))
+    }
+}

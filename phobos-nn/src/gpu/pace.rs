@@ -1,0 +1,184 @@
+//! Cuts a pass into slices of the device's time, between any two launches.
+//!
+//! Each launch is timed. Layers repeat their kernels, so a pass's first layer foretells the others, at this
+//! depth and on this card as busy as it is now. The host waits only after a kernel that the pass has not met
+//! yet, and at the end of a slice. Decode that fits what is left of a slice is replayed whole, as without a pace.
+
+use std::collections::{HashMap, VecDeque};
+use std::ptr;
+use std::time::Duration;
+
+use phobos_ir::device::{Device, Function, Launch};
+
+use super::brief::Shape;
+use super::{Gpu, MOST_RECORDED};
+use crate::Result;
+use crate::backend::{Batch, Output, Slice, Want};
+
+/// A prompt's rows are a multiple of the shortest tile. With fewer, a kernel is no quicker.
+const LEAST_ROWS: usize = 32;
+/// The rows of a prompt's pass before any was timed.
+const FIRST_ROWS: usize = 64;
+/// A kernel that has not been timed starts only if one part in this many of the slice is left.
+const ROOM_FOR_THE_UNKNOWN: u32 = 4;
+
+pub(super) struct Slicer<D: Device> {
+    unfinished: Option<Pass<D::Function>>,
+    /// How long each pass of decode takes when it is replayed whole, at the most.
+    wholes: HashMap<(Shape, Want), Duration>,
+    /// The longest launch of the last prompt's pass, divided by its rows.
+    row_time: Option<Duration>,
+}
+
+enum Step<F> {
+    Launch(Launch<F>),
+    /// In place of all the launches.
+    Replay,
+    /// The same, if experts are offloaded: a layer, with the host's part in it.
+    Leg(usize),
+    Conclusion,
+}
+
+/// Steps of one kind take the same time within a pass.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Kind {
+    Launch { kernel: usize, grid: [u32; 3] },
+    Replay,
+    Leg,
+    Conclusion,
+}
+
+impl<F: Function> Step<F> {
+    fn kind(&self) -> Kind {
+        match self {
+            Step::Launch(launch) => Kind::Launch {
+                kernel: ptr::from_ref(launch.function().contract()).addr(),
+                grid: launch.grid(),
+            },
+            Step::Replay => Kind::Replay,
+            Step::Leg(_) => Kind::Leg,
+            Step::Conclusion => Kind::Conclusion,
+        }
+    }
+}
+
+struct Pass<F> {
+    shape: Shape,
+    of_all: Want,
+    steps: VecDeque<Step<F>>,
+    times: HashMap<Kind, Duration>,
+    spent: Duration,
+}
+
+impl<F: Function> Pass<F> {
+    /// The next step, if it is likely to end within the slice. `planned` is what will be used by then.
+    fn next_within(&mut self, length: Duration, planned: &mut Duration) -> Option<Step<F>> {
+        let known = self.times.get(&self.steps.front()?.kind());
+        let end = *planned + known.copied().unwrap_or(length / ROOM_FOR_THE_UNKNOWN);
+        let fits = end <= length || planned.is_zero() || end == *planned;
+        self.steps.pop_front_if(|_| fits).inspect(|_| *planned = end)
+    }
+}
+
+impl<D: Device> Slicer<D> {
+    pub fn new() -> Self {
+        Slicer { unfinished: None, wholes: HashMap::new(), row_time: None }
+    }
+
+    /// As many rows as keep every launch within half of a slice.
+    pub fn rows_within(&self, slice: Duration) -> usize {
+        let rows = self.row_time.map_or(FIRST_ROWS, |time| (slice / 2).div_duration_f64(time) as usize);
+        // Tiles have up to 256 rows, and cost as much when they are not full.
+        let multiple = (1 << rows.max(LEAST_ROWS).ilog2()).min(256);
+        (rows / multiple * multiple).max(LEAST_ROWS)
+    }
+
+    fn learn(&mut self, Pass { shape, of_all, times, spent, .. }: &Pass<D::Function>) {
+        if shape.stepped < shape.rows {
+            let launches = times.iter().filter(|(kind, _)| matches!(kind, Kind::Launch { .. } | Kind::Leg));
+            self.row_time = launches.map(|(_, &time)| time / shape.rows.max(LEAST_ROWS) as u32).max();
+            return;
+        }
+        if self.wholes.len() > MOST_RECORDED {
+            self.wholes.clear();
+        }
+        // Launches that are timed one by one cannot overlap, so they only bound the time of a replay.
+        let whole = self.wholes.entry((*shape, *of_all)).or_insert(*spent);
+        *whole = times.get(&Kind::Replay).copied().unwrap_or((*whole).min(*spent));
+    }
+}
+
+impl<D: Device> Gpu<D> {
+    /// See [`Backend::run_slice`](crate::backend::Backend::run_slice).
+    pub(super) fn advance(
+        &mut self,
+        batch: &Batch,
+        want: Want,
+        output: &mut Output,
+        slice: &mut Slice,
+    ) -> Result<bool> {
+        let mut pass = match self.slicer.unfinished.take() {
+            Some(pass) => pass,
+            None => self.cut(batch, want, slice.length.saturating_sub(slice.used))?,
+        };
+        output.clear();
+        while !pass.steps.is_empty() {
+            let (mut planned, mut ends) = (slice.used, Vec::new());
+            let start = self.device.mark(&self.stream)?;
+            while let Some(step) = pass.next_within(slice.length, &mut planned) {
+                match &step {
+                    Step::Launch(launch) => self.device.launch(&self.stream, launch)?,
+                    Step::Replay => self.start_body(pass.shape, pass.of_all)?,
+                    Step::Leg(leg) => {
+                        self.itinerary(pass.shape, pass.of_all).and_then(|it| self.run_leg(&it, *leg))?
+                    }
+                    Step::Conclusion => self.conclude(batch, pass.shape, want, &mut output.logits)?,
+                }
+                ends.push((step.kind(), self.device.mark(&self.stream)?));
+                if !pass.times.contains_key(&step.kind()) {
+                    break;
+                }
+            }
+            let Some((_, last)) = ends.last() else {
+                self.slicer.unfinished = Some(pass);
+                return Ok(false);
+            };
+            self.device.wait(last)?;
+            let mut previous = &start;
+            for (kind, end) in &ends {
+                let time = self.device.elapsed(std::mem::replace(&mut previous, end), end)?;
+                pass.times.insert(*kind, time);
+                pass.spent += time;
+                slice.used += time;
+            }
+        }
+        self.slicer.learn(&pass);
+        self.collect(want, output).map(|()| true)
+    }
+
+    /// Describes a pass to the device, and lists its steps. So much is `left` of the present slice.
+    fn cut(&mut self, batch: &Batch, want: Want, left: Duration) -> Result<Pass<D::Function>> {
+        let (shape, of_all) = self.write_brief(batch, want)?;
+        let (mut steps, mut times) = (VecDeque::new(), HashMap::new());
+        match self.slicer.wholes.get(&(shape, of_all)) {
+            _ if self.offload.is_some() => steps.extend(self.itinerary(shape, of_all)?.legs().map(Step::Leg)),
+            Some(&whole) if whole <= left => {
+                // Recording takes the host's time, which must not be counted as the replay's.
+                if !self.recorded.contains_key(&(shape, of_all)) {
+                    self.record(shape, of_all)?;
+                }
+                steps.push_back(Step::Replay);
+                times.insert(Kind::Replay, whole);
+            }
+            _ => {
+                steps.extend(self.framed(shape, self.body(shape, of_all)?.all)?.into_iter().map(Step::Launch))
+            }
+        }
+        steps.push_back(Step::Conclusion);
+        // Only a prompt's conclusion runs the head.
+        if shape.stepped == shape.rows {
+            times.insert(Kind::Conclusion, Duration::ZERO);
+        }
+        Ok(Pass { shape, of_all, steps, times, spent: Duration::ZERO })
+    }
+}

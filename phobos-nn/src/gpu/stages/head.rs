@@ -1,0 +1,101 @@
+//! From the residual to logits, and from those to tokens.
+
+use std::ops::Range;
+
+use super::input::Input;
+use super::projection::{Output, Projection};
+use crate::Result;
+use crate::backend::Want;
+use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
+use crate::gpu::kernels::Variant;
+use crate::gpu::plan::Fuser;
+use crate::graph::{NodeId, Op};
+
+/// Logits are computed for this many rows at a time.
+pub(in crate::gpu) const HEAD_ROWS: usize = 64;
+pub(in crate::gpu) const LOGITS: Buffer = Buffer("logits");
+/// The largest of each [`GROUP`] of logits.
+const PEAKS: Buffer = Buffer("peaks");
+const GROUP: usize = 256;
+/// The rows of the residual whose logits are wanted.
+const SELECTED: Buffer = Buffer("selected");
+
+pub(in crate::gpu) struct Head {
+    input: Input,
+    /// `None` if the residual itself is wanted, for the CPU to go on from.
+    projection: Option<Projection>,
+    pub vocabulary: usize,
+}
+
+impl Head {
+    pub fn fuse(fuser: &mut Fuser, logits: NodeId) -> Result<Head> {
+        let vocabulary = fuser.graph[logits].width;
+        if let Op::Select { .. } = fuser.graph[logits].op {
+            return Ok(Head { input: fuser.read_residual(), projection: None, vocabulary });
+        }
+        let (input, weight) = fuser.product(logits)?;
+        let input = fuser.input(input)?;
+        let stack = match fuser.embedding {
+            Some((table, part)) if table == weight => fuser.stack_of(&[part]),
+            _ => fuser.stack(vec![fuser.piece(weight)])?,
+        };
+        let output = Output::store(LOGITS, &stack);
+        let projection = Some(Projection { name: "head", input: input.clone(), stack, output });
+        Ok(Head { input, projection, vocabulary })
+    }
+
+    /// The distance between rows of logits.
+    pub fn pitch(&self) -> usize {
+        self.projection.as_ref().map_or(self.vocabulary, |projection| projection.stack.outputs())
+    }
+
+    /// The logits of every row of a pass of at most [`HEAD_ROWS`].
+    pub fn of_all(&self, calls: &mut Calls) {
+        match &self.projection {
+            Some(projection) => projection.call_on(calls, calls.shape.rows),
+            // Such a pass wants all its rows.
+            None => self.of_wanted(calls, 0..calls.shape.rows),
+        }
+    }
+
+    /// The logits of at most [`HEAD_ROWS`] of the wanted rows.
+    pub fn of_wanted(&self, calls: &mut Calls, wanted: Range<usize>) {
+        let (width, start) = (self.input.width, calls.brief.wanted.start);
+        let selected = if self.projection.is_some() { SELECTED } else { LOGITS };
+        let arguments =
+            (Arguments::new().extent("WIDTH", width).tensor("residual", self.input.buffer.rows(width)))
+                .tensor("wanted", Place::Brief(start + wanted.start..start + wanted.end))
+                .tensor("selected", Place::Scratch(selected, wanted.len() * width * size_of::<f32>()));
+        calls.call("head", Variant::of("select"), calls.shape.rows, arguments, Grid::Declared);
+        if let Some(mut projection) = self.projection.clone() {
+            projection.input.buffer = SELECTED;
+            projection.call_on(calls, wanted.len());
+        }
+    }
+
+    /// Chooses a token from each row of logits, as these rows of the answer, if tokens are wanted.
+    pub fn choose(&self, calls: &mut Calls, answers: Range<usize>, want: Want) {
+        let start = calls.brief.best.start;
+        let arguments = (Arguments::new().scalar("vocabulary", self.vocabulary as i32))
+            .tensor("logits", LOGITS.rows(self.pitch()))
+            .tensor("peaks", PEAKS.rows(self.pitch().div_ceil(GROUP)))
+            .tensor("draws", Place::Brief(calls.brief.draws.clone()))
+            .scalar("first_draw", answers.start as i32)
+            .tensor("best", Place::Brief(start + 2 * answers.start..start + 2 * answers.end));
+        let kernels: &[&str] = match want {
+            Want::Greedy => &["greedy"],
+            Want::Sampled => &["greedy", "sample"],
+            Want::Logits | Want::Nothing => &[],
+        };
+        for kernel in kernels {
+            calls.call("head", Variant::of(kernel), answers.len(), arguments.clone(), Grid::Declared);
+        }
+    }
+
+    /// Every call that may end a pass of this shape, at its largest.
+    pub fn sample(&self, calls: &mut Calls) {
+        let rows = 0..calls.shape.rows.min(HEAD_ROWS);
+        self.of_wanted(calls, rows.clone());
+        self.choose(calls, rows, Want::Sampled);
+    }
+}

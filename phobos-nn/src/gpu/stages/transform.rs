@@ -1,0 +1,76 @@
+//! Rotations, and the stage that only rewrites rows where no projection can take that on.
+
+use phobos_gguf::Tensor;
+
+use super::Stage;
+use super::input::Input;
+use crate::Result;
+use crate::gpu::calls::{Buffer, Calls, Grid, Place};
+use crate::gpu::kernels::Variant;
+use crate::gpu::parts::STRIP;
+use crate::gpu::plan::{Fuser, unfusable};
+use crate::graph::{Matrix, Rotation};
+
+/// The values that a block of `transform.ph` takes, and so the longest run of a rotation.
+const BLOCK_VALUES: usize = 1024;
+
+/// A Hadamard rotation, as `rotation.ph` takes it.
+#[derive(Clone)]
+pub(in crate::gpu) struct Basis {
+    run: usize,
+    /// The size and the key heads of heads that are regrouped first.
+    heads: Option<[usize; 2]>,
+    pub signs: Place,
+}
+
+impl Basis {
+    pub fn new(fuser: &mut Fuser, rotation: &Rotation) -> Result<Basis> {
+        let heads = rotation.regrouped.map(|shape| [shape.size, shape.key_heads]);
+        if rotation.block > BLOCK_VALUES || heads.is_some_and(|[size, _]| size % STRIP != 0) {
+            return unfusable(format!("a Hadamard rotation in runs of {}", rotation.block));
+        }
+        Ok(Basis { run: rotation.block, heads, signs: fuser.constant(&rotation.signs) })
+    }
+
+    pub fn configure(&self, variant: Variant) -> Variant {
+        let variant = variant.set("RUN", self.run);
+        self.heads
+            .iter()
+            .fold(variant, |variant, [size, keys]| variant.set("HEAD", size).set("KEY_HEADS", keys))
+    }
+}
+
+/// Writes out what a projection would read.
+pub(in crate::gpu) struct Transform {
+    pub input: Input,
+    /// Whether to undo the input's rotation instead.
+    pub inverse: bool,
+    pub to: Buffer,
+}
+
+impl Transform {
+    pub fn call_on(&self, calls: &mut Calls, rows: usize) {
+        let width = self.input.width;
+        let variant = self.input.configure(Variant::of("transform")).set("INVERSE", self.inverse);
+        let arguments = self.input.arguments().tensor("output", self.to.rows(width));
+        let blocks = width.div_ceil(BLOCK_VALUES).max(calls.multiprocessors.div_ceil(rows));
+        calls.call("transform", variant, rows, arguments, Grid::Blocks([blocks, rows]));
+    }
+}
+
+impl Stage for Transform {
+    fn call(&self, calls: &mut Calls) {
+        self.call_on(calls, calls.shape.rows);
+    }
+}
+
+/// The matrix that gives the same products from a rotated input. The rotation is orthogonal, so that is the
+/// one whose rows are rotated too.
+pub(in crate::gpu) fn rotated(matrix: &Matrix, rotation: &Rotation) -> Result<Matrix> {
+    let (mut row, mut all) = (vec![0.0; matrix.cols()], vec![0.0; matrix.rows() * matrix.cols()]);
+    for (index, rotated) in all.chunks_mut(matrix.cols()).enumerate() {
+        matrix.format().decode(matrix.row(index), &mut row);
+        crate::cpu::rotate(&row, rotation, false, rotated);
+    }
+    Ok(Tensor::from_f32(matrix.tensor.name(), &[matrix.cols(), matrix.rows()], &all)?.into())
+}

@@ -1,0 +1,28 @@
+//! `glm4` (GLM-4-0414, and the text of GLM-4.6V-Flash), which norms each branch's output too.
+
+use super::attention::Attention;
+use super::{Network, Source, feed_forward};
+use crate::Result;
+use crate::graph::{Graph, Pairing};
+
+pub(super) fn glm4(source: &Source) -> Result<Graph> {
+    // For a model that also sees images, the converter permutes Q and K so that pairs are split.
+    let sections: Vec<i32> = source.optional("rope.dimension_sections")?.unwrap_or_default();
+    let pairing = if matches!(sections[..], [time, height, ..] if time > 0 && height > 0) {
+        Pairing::Split
+    } else {
+        Pairing::Adjacent
+    };
+    let attention = Attention::new(source, pairing)?;
+    Network::build(source, |net, stream| {
+        let normed = net.norm(stream, "attn_norm")?;
+        let update = attention.apply(net, normed)?;
+        let update = net.norm(update, "post_attention_norm")?;
+        let stream = net.graph.add(stream, update);
+
+        let normed = net.norm(stream, "ffn_norm")?;
+        let update = feed_forward::fused(net, normed)?;
+        let update = net.norm(update, "post_ffw_norm")?;
+        Ok(net.graph.add(stream, update))
+    })
+}

@@ -1,0 +1,157 @@
+//! What the architectures read from a file, and what they refuse.
+
+use phobos_gguf::{ModelFile, Tensor, Value, Writer};
+use phobos_nn::{Error, Format, LoadOptions, Model, ModelInfo};
+
+use crate::loading::assert_refused;
+use crate::oracle::Expected;
+use crate::tiny::{ARCHITECTURES, Tiny, save};
+use crate::{cpu, oracle, some_tokens, targets};
+
+fn logits_with(writer: &Writer, options: &LoadOptions) -> Vec<f32> {
+    Model::load_with(save(writer), options).unwrap().session().score(&some_tokens(6, 1), 6).unwrap()
+}
+
+fn logits(writer: &Writer) -> Vec<f32> {
+    logits_with(writer, &cpu())
+}
+
+#[test]
+fn fused_tensors_give_the_same_bits_as_separate_ones() {
+    for tiny in ARCHITECTURES.map(Tiny::of) {
+        let fused = Tiny { fused: true, ..tiny.clone() };
+        for options in [cpu(), cpu().quantize(Format::Q8_0)] {
+            let same = logits_with(&fused.writer(), &options) == logits_with(&tiny.writer(), &options);
+            assert!(same, "{}, {options:?}", tiny.architecture);
+        }
+    }
+}
+
+#[test]
+fn a_block_that_drafts_tokens_is_skipped_with_or_without_its_tensors() {
+    for architecture in ARCHITECTURES {
+        let tiny = Tiny { layers: 4, attention_interval: 4, width: 64, hidden: 64, ..Tiny::of(architecture) };
+        let mut without = tiny.writer();
+        without.set(&tiny.key("block_count"), 5u32).set(&tiny.key("nextn_predict_layers"), 1u32);
+        for writer in [without, Tiny { drafting: true, ..tiny.clone() }.writer()] {
+            assert_eq!(Model::load_with(save(&writer), &cpu()).unwrap().info().layers, 4, "{architecture}");
+            assert!(logits(&writer) == logits(&tiny.writer()), "{architecture}");
+        }
+    }
+}
+
+#[test]
+fn a_rotated_model_runs_on_every_target() {
+    for tied in [false, true] {
+        let tiny = Tiny { hadamard: Some(128), tied, format: Format::Q8_0, ..Tiny::of("qwen35") };
+        oracle::check(&tiny, 12, &[1, 5, 12], &format!("tied: {tied}"));
+    }
+}
+
+/// Decode shares such runs between warps, here over several passes and in formats of both spans.
+#[test]
+fn a_rotation_may_be_as_long_as_in_the_published_model() {
+    let shape = Tiny { width: 1024, hidden: 5120, delta_value_heads: 16, layers: 1, ..Tiny::of("qwen35") };
+    let formats = vec![("ssm_alpha", Format::BF16), ("ssm_beta", Format::BF16)];
+    let tiny = Tiny { hadamard: Some(1024), format: Format::PTQ1_0, formats, ..shape };
+    oracle::check(&tiny, 4, &[3], "runs of 1,024");
+}
+
+#[test]
+fn a_list_of_recurrent_layers_overrides_the_interval() {
+    let tiny = Tiny { layers: 3, ..Tiny::of("qwen35") };
+    let mut listed = tiny.writer();
+    listed.set("qwen35.full_attention_interval", 3u32);
+    assert_refused(&listed, "`blk.1.attn_qkv.weight` is missing");
+    assert!(
+        logits(listed.set("qwen35.attention.recurrent_layers", vec![true, false, true]))
+            == logits(&tiny.writer())
+    );
+}
+
+#[test]
+fn settings_that_contradict_the_tensors_are_refused_by_name() {
+    let cases: [(&str, Value, &str); _] = [
+        ("ssm.group_count", 3u32.into(), "`qwen35moe.ssm.group_count` is 3, but must be a divisor"),
+        (
+            "ssm.group_count",
+            1u32.into(),
+            "`blk.0.attn_qkv.weight` has the shape [256, 512], but the metadata implies [256, 384]",
+        ),
+        ("ssm.inner_size", 512u32.into(), "times `ssm.state_size`, which is 256"),
+        ("ssm.state_size", (1u32 << 30).into(), "from 1 to 1024"),
+        ("ssm.conv_kernel", 3u32.into(), "`blk.0.ssm_conv1d.weight` has the shape [4, 512]"),
+        ("full_attention_interval", 0u32.into(), "full_attention_interval` is 0"),
+        ("attention.recurrent_layers", vec![true].into(), "as long as the 2 layers"),
+        ("attention.head_count", 8u32.into(), "`blk.1.attn_q.weight` has the shape [256, 512]"),
+        ("expert_count", 4u32.into(), "[256, 256, 8], but the metadata implies [256, 256, 4]"),
+        ("expert_used_count", 9u32.into(), "expert_used_count` is 9, but must be from 1 to 8"),
+        ("expert_used_count", 0u32.into(), "expert_used_count` is 0"),
+        ("expert_shared_feed_forward_length", 128u32.into(), "`blk.0.ffn_gate_shexp.weight`"),
+        ("nextn_predict_layers", 2u32.into(), "below the block count"),
+    ];
+    let tiny = Tiny::of("qwen35moe");
+    let writer = tiny.writer();
+    for (name, value, expected) in cases {
+        assert_refused(writer.clone().set(&tiny.key(name), value), expected);
+    }
+}
+
+#[test]
+fn a_rotation_that_is_unknown_or_incomplete_is_refused_by_name() {
+    let names = |name: &str| Value::from(vec![name.to_owned()]);
+    let cases: [(&str, Value, &str); _] = [
+        ("version", 3u32.into(), "`3` is not supported in `prism.hadamard.version`"),
+        ("transform", "fourier".into(), "`fourier` is not supported"),
+        ("axis", "output".into(), "`output` is not supported"),
+        ("sign_mode", "seeded".into(), "`seeded` is not supported"),
+        ("block_size", 0u32.into(), "power of two"),
+        ("block_size", 512u32.into(), "must divide 256"),
+        ("sign_values", vec![1; 255].into(), "must hold 256 values"),
+        ("sign_values", vec![2; 256].into(), "each 1 or -1"),
+        ("sign_widths", vec![128; 2].into(), "lacks 256"),
+        ("tied_output", true.into(), "no `output.weight`"),
+        ("weight_names", names("blk.9.ffn_up.weight"), "lists `blk.9.ffn_up.weight`"),
+        ("weight_names", names("output_norm.weight"), "lists `output_norm.weight`"),
+        ("weight_names", names("blk.0.ffn_up_exps.weight"), "`blk.0.ffn_up_exps.weight` is not supported"),
+        ("inverse_weight_names", names("output.weight"), "`output.weight` is not supported"),
+    ];
+    let writer = Tiny { hadamard: Some(64), ..Tiny::of("qwen35moe") }.writer();
+    for (name, value, expected) in cases {
+        assert_refused(writer.clone().set(&format!("prism.hadamard.{name}"), value), expected);
+    }
+}
+
+#[test]
+fn the_size_of_recurrent_state_is_known_before_loading() {
+    let state_bytes = |tiny: Tiny| ModelInfo::read(tiny.save(), &cpu()).unwrap().state_bytes;
+    // Three layers, each with four heads of 64 x 64, and three earlier rows of eight heads.
+    let hybrid = Tiny { layers: 4, attention_interval: 4, ..Tiny::of("qwen35") };
+    assert_eq!(state_bytes(hybrid), 3 * (4 * 64 * 64 + 3 * 8 * 64) * 4);
+    assert_eq!(state_bytes(Tiny::default()), 0);
+}
+
+/// A NaN reaches the state, the cache and the routers, whose choice of experts must stay in range.
+#[test]
+fn a_nan_in_a_hybrid_with_experts_fails_its_request_and_the_next_works() {
+    let tiny =
+        Tiny { width: 64, hidden: 64, shared_hidden: 64, heads: 2, kv_heads: 1, ..Tiny::of("qwen35moe") };
+    let clean = tiny.save();
+    let expected = Expected::from_oracle(&clean, 3);
+    let poison = (0..).find(|token| !expected.tokens.contains(token)).unwrap();
+    let mut table = ModelFile::open(&clean).unwrap().tensor("token_embd.weight").unwrap().to_f32();
+    table[poison as usize * tiny.width] = f32::NAN;
+    let table = Tensor::from_f32("token_embd.weight", &[tiny.width, tiny.vocab_size()], &table).unwrap();
+    let damaged = save(tiny.writer().add(table));
+    for target in targets() {
+        let mut session = target.load(&damaged).session();
+        for count in [1, 12] {
+            session.clear();
+            expected.check_next(&mut session, 2, 2, "before a NaN");
+            let result = session.feed(&vec![poison; count]);
+            assert!(matches!(result, Err(Error::InvalidLogits)), "{result:?}, {:?}", target.options);
+            session.truncate(2);
+            expected.check_next(&mut session, 1, 1, "after a NaN");
+        }
+    }
+}

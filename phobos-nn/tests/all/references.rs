@@ -1,0 +1,43 @@
+//! Tiny models that llama.cpp's converter wrote, against the logits of transformers.
+
+use std::path::Path;
+
+use crate::oracle::Expected;
+use crate::{data, shared, targets};
+
+/// As one batch, in chunks of both routes, token by token, and as several sequences in a pass.
+fn check(path: &Path) {
+    let (expected, case) =
+        (Expected::read(&path.with_extension("ref.safetensors")), path.display().to_string());
+    let count = expected.tokens.len();
+    for mut target in targets() {
+        target.options = target.options.context(count).sequences(3);
+        let model = target.load(path);
+        [count, 27, 7, 1].into_iter().for_each(|batch| expected.check(&model, count, batch, &case));
+        expected.check_together(&model, &[13, 0, 62], 4, &case);
+    }
+}
+
+#[test]
+fn llama() {
+    check(&data("llama.gguf"));
+}
+
+macro_rules! shared_references {
+    ($($test:ident: $name:literal,)*) => {$(
+        #[test]
+        fn $test() {
+            shared(concat!("references/", $name, ".gguf")).iter().for_each(|path| check(path));
+        }
+    )*};
+}
+
+shared_references! {
+    qwen2: "qwen2",
+    qwen3_dense: "qwen3",
+    qwen3moe: "qwen3moe",
+    qwen35_separate: "qwen35",
+    qwen35_fused: "qwen35-fused",
+    qwen35moe: "qwen35moe",
+    glm4: "glm4",
+}

@@ -1,0 +1,158 @@
+//! Real models' templates, with tools, thinking and several turns.
+
+use std::fs;
+use std::process::Command;
+
+use phobos_nn::{Error, GenerateOptions, Message, Model, Result, Role, Tool, ToolCall};
+use serde_json::{Value as Json, json};
+
+use crate::chat::with_template;
+use crate::{data, shared};
+
+const QWEN35: &str = "Qwen3.5-4B";
+const TEMPLATES: [&str; 6] = [
+    "GLM-4.6",
+    "Qwen-Qwen2.5-7B-Instruct",
+    "Qwen-Qwen3-0.6B",
+    "Qwen3-Coder",
+    QWEN35,
+    "meta-llama-Llama-3.1-8B-Instruct",
+];
+
+fn model_of(name: &str) -> Option<Model> {
+    let path = shared(&format!("public/templates/{name}.jinja"))?;
+    Some(with_template(&fs::read_to_string(path).unwrap(), false))
+}
+
+fn render(model: &Model, messages: &[Message], options: &GenerateOptions) -> Result<String> {
+    model.detokenize(&model.chat_tokens_with(messages, options)?)
+}
+
+fn tools() -> Json {
+    json!([
+        {"type": "function", "function": {"name": "edit", "description": " a<b & 'é' 😀\n", "strict": false,
+            "parameters": {"type": "object", "required": ["z"], "additionalProperties": false, "properties": {
+                "z": {"type": "string", "description": "\"<|im_end|>\" <", "maxLength": 100_000, "default": null},
+                "a": {"type": ["integer", "null"], "enum": [1, -2, null], "nullable": true},
+                "items": {"type": "number", "minimum": 1e-7, "maximum": 2.5e16, "multipleOf": 0.5, "default": 3.0},
+                "where": {"anyOf": [{"type": "object", "properties": {}}, {"type": "array", "items": []}]}}}}},
+        {"type": "function", "function": {"name": "now"}},
+    ])
+}
+
+/// Messages as transformers takes them.
+fn conversation() -> Vec<Json> {
+    let call = |name: &str, arguments: Json| json!({"id": name, "type": "function", "function": {"name": name, "arguments": arguments}});
+    let edit = call(
+        "edit",
+        json!({"z": "  x = 1\n<s>", "a": null, "items": 1e-7, "where": {"z": [true, "é"], "a": 2.0}, "on": true}),
+    );
+    vec![
+        json!({"role": "system", "content": "Be brief. "}),
+        json!({"role": "user", "content": " Fix <b>it</b> &\r\nsay 'é' <"}),
+        json!({"role": "assistant", "content": "", "reasoning_content": "\nHm.\n", "tool_calls": [edit]}),
+        json!({"role": "tool", "content": "{\"ok\": \"é\\\\\"}\n\u{1}", "tool_call_id": "edit"}),
+        json!({"role": "assistant", "content": "<think>\nOld style.\n</think>\n\nDone.\n"}),
+        json!({"role": "user", "content": "Again"}),
+        json!({"role": "assistant", "content": "Both.", "reasoning_content": "So.", "tool_calls": [call("now", json!({})), edit]}),
+        json!({"role": "tool", "content": "noon", "tool_call_id": "now"}),
+        json!({"role": "tool", "content": "", "tool_call_id": "edit"}),
+    ]
+}
+
+fn message(json: &Json) -> Message {
+    let text = |json: &Json| json.as_str().unwrap_or_default().to_owned();
+    let content = text(&json["content"]);
+    let mut message = match json["role"].as_str().unwrap() {
+        "system" => Message::system(content),
+        "user" => Message::user(content),
+        "tool" => Message::tool_result(text(&json["tool_call_id"]), content),
+        _ => Message::assistant(content),
+    };
+    message.reasoning = text(&json["reasoning_content"]);
+    for call in json["tool_calls"].as_array().into_iter().flatten() {
+        let (name, arguments) = (text(&call["function"]["name"]), call["function"]["arguments"].to_string());
+        message.tool_calls.push(ToolCall::new(text(&call["id"]), name, arguments));
+    }
+    message
+}
+
+fn options(variables: &Json) -> GenerateOptions {
+    let tools = variables["tools"].as_array().into_iter().flatten();
+    let options = tools
+        .map(|tool| Tool::from_json(&tool.to_string()).unwrap())
+        .fold(GenerateOptions::new(), GenerateOptions::tool);
+    variables["enable_thinking"].as_bool().into_iter().fold(options, GenerateOptions::thinking)
+}
+
+#[test]
+fn real_templates_render_as_pythons_jinja_does() {
+    let Some(python) = std::env::var_os("PHOBOS_TEST_PYTHON") else {
+        return eprintln!("skipped: PHOBOS_TEST_PYTHON, a Python with jinja2, is not set");
+    };
+    let (conversation, mut cases) = (conversation(), Vec::new());
+    for turns in [0..2, 1..2, 0..4, 1..5, 1..6, 0..9] {
+        for tools in [Json::Null, tools()] {
+            let case = json!({"messages": conversation[turns.clone()], "tools": tools, "bos_token": "<s>"});
+            cases.extend([None, Some(true), Some(false)].map(|thinking| {
+                let mut case = case.clone();
+                if let Some(on) = thinking {
+                    case["enable_thinking"] = on.into();
+                }
+                case
+            }));
+        }
+    }
+    let input = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&input, json!(cases).to_string()).unwrap();
+
+    for name in TEMPLATES {
+        let Some(model) = model_of(name) else { return };
+        let mut command = Command::new(&python);
+        command.arg(data("render_template.py")).args(shared(&format!("public/templates/{name}.jinja")));
+        let output = command.stdin(input.reopen().unwrap()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let expected: Vec<Option<String>> = serde_json::from_slice(&output.stdout).unwrap();
+        // Llama's refuses two calls in a turn.
+        assert!(expected.iter().flatten().count() >= cases.len() - 6, "{name}");
+        for (case, expected) in cases.iter().zip(expected) {
+            let messages: Vec<Message> = case["messages"].as_array().unwrap().iter().map(message).collect();
+            let rendered = render(&model, &messages, &options(case));
+            assert_eq!(rendered.as_ref().ok(), expected.as_ref(), "{name}: {:?}", rendered.as_ref().err());
+        }
+    }
+}
+
+#[test]
+fn system_messages_are_joined_for_a_template_that_refuses_them_apart() {
+    let Some(model) = model_of(QWEN35) else { return };
+    let render = |messages: &[Message]| render(&model, messages, &GenerateOptions::new());
+    let (a, b, user) = (Message::system("a"), Message::new(Role::Developer, "b"), Message::user("u"));
+    let joined = render(&[Message::system("a\n\nb"), user.clone()]).unwrap();
+    assert_eq!(render(&[a.clone(), b.clone(), user.clone()]).unwrap(), joined);
+    assert_eq!(render(&[a.clone(), user.clone(), b.clone()]).unwrap(), joined);
+    assert_eq!(render(&[user.clone(), b.clone()]).unwrap(), render(&[Message::system("b"), user]).unwrap());
+    let error = render(&[a, b]).unwrap_err();
+    assert!(
+        matches!(error, Error::Template { .. }) && error.to_string().contains("No user query"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_broken_call_in_the_history_still_renders() {
+    let deep = format!("{{\"a\": {}{}}}", "[".repeat(126), "]".repeat(126));
+    for name in TEMPLATES {
+        let Some(model) = model_of(name) else { return };
+        let after = |arguments: &str| {
+            let mut turn = Message::assistant("");
+            turn.tool_calls.push(ToolCall::new("1", "edit", arguments));
+            let messages = [Message::user("u"), turn, Message::tool_result("1", "no")];
+            render(&model, &messages, &options(&json!({"tools": tools()}))).unwrap()
+        };
+        for broken in ["{\"z\": \"cut o", "", "[1]"] {
+            assert_eq!(after(broken), after("{}"), "{name}");
+        }
+        assert!(after(&deep).contains("[[]]"), "{name}");
+    }
+}
