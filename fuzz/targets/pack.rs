@@ -1,0 +1,3 @@
+#![no_main]
+
+phobos_fuzz::fuzzer!(phobos_codegen::fuzzing);
