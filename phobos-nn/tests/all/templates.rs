@@ -156,3 +156,17 @@ fn a_broken_call_in_the_history_still_renders() {
         assert!(after(&deep).contains("[[]]"), "{name}");
     }
 }
+
+#[test]
+fn the_limits_on_a_template_leave_room_for_a_million_tokens() {
+    let mut turns: Vec<Message> = conversation().iter().map(message).collect();
+    turns[3].content = "word ".repeat(1000);
+    turns[6].tool_calls.pop();
+    let mut messages = turns[..1].to_vec();
+    messages.extend(turns[1..].iter().cycle().take(8000).cloned());
+    for name in TEMPLATES {
+        let Some(model) = model_of(name) else { return };
+        let text = render(&model, &messages, &options(&json!({"tools": tools()}))).unwrap();
+        assert_eq!(text.matches("word").count(), 1_000_000, "{name}");
+    }
+}

@@ -1,0 +1,104 @@
+//! Jinja set up as transformers sets it up, since that is what chat templates are written for.
+
+mod costly;
+mod guard;
+mod python;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value, machinery};
+
+use self::python::{python_str, tojson};
+
+/// The work that one rendering may do. A unit pays for one step or 64 bytes, so this is also 512 MiB of text.
+const FUEL: u64 = 8 << 20;
+/// MiniJinja limits the nesting of brackets and blocks, but recurses along any chain, such as `a + b + c`.
+/// Real templates have under 1,000 links in all.
+const MAX_LINKS: usize = 8192;
+const LINKS: [&str; 15] = ["+", "-", "*", "/", "%", "~", "|", ".", "[", "(", "and", "or", "not", "if", "is"];
+/// Room for a chain of them all. Untouched pages cost nothing.
+const STACK_BYTES: usize = 128 << 20;
+const MAX_DATE_FORMAT_BYTES: usize = 1024;
+
+const NAME: &str = "template";
+
+pub(super) struct Template {
+    /// Only holds the code. If that ran here, it could include itself without its guards.
+    compiled: Environment<'static>,
+    runtime: Environment<'static>,
+}
+
+impl Template {
+    pub fn parse(source: &str) -> Result<Template, Error> {
+        if LINKS.iter().flat_map(|link| source.matches(link)).nth(MAX_LINKS).is_some() {
+            return Err(invalid(format!("it is over the limit of {MAX_LINKS} operators")));
+        }
+        thread::scope(|scope| {
+            let parser = thread::Builder::new().name("phobos-template".into()).stack_size(STACK_BYTES);
+            let parsing = parser.spawn_scoped(scope, || Template::compile(source));
+            let parsing = parsing.map_err(|cause| invalid(format!("cannot start a thread: {cause}")))?;
+            parsing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn compile(source: &str) -> Result<Template, Error> {
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        // Jinja reads every line ending as a newline.
+        let source = without_generation_tags(&source.replace("\r\n", "\n"));
+        let mut compiled = Environment::empty();
+        compiled.set_syntax(syntax.clone());
+        compiled.add_template_owned(NAME, guard::without_constant_products(&source, syntax))?;
+        Ok(Template { compiled, runtime: runtime() })
+    }
+
+    pub fn render(&self, variables: Value) -> Result<String, Error> {
+        let template = self.compiled.get_template(NAME)?;
+        let code = guard::guarded(&machinery::get_compiled_template(&template).instructions);
+        // Blocks serve inheritance, for which there is no second template, and they recurse with no limit.
+        let (mut text, blocks) = (String::new(), BTreeMap::new());
+        let mut output = machinery::make_string_output(&mut text);
+        machinery::eval(&self.runtime, &code, variables, &blocks, &mut output, AutoEscape::None)?;
+        Ok(text)
+    }
+}
+
+fn runtime() -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_fuel(Some(FUEL));
+    guard::install(&mut environment);
+    costly::install(&mut environment);
+    environment.add_filter("tojson", tojson);
+    environment.add_filter("string", python_str);
+    // Templates ask this of `tools`, and in Python `None` is not iterable.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+    environment.add_function("strftime_now", |format: &str| {
+        if format.len() > MAX_DATE_FORMAT_BYTES {
+            return Err(invalid(format!("the format of a date is over {MAX_DATE_FORMAT_BYTES} bytes")));
+        }
+        jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| invalid(error.to_string()))
+    });
+    environment
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+/// `{% generation %}` only marks the assistant's text for training. Another block takes its place, so that
+/// the whitespace around it is treated the same.
+fn without_generation_tags(source: &str) -> String {
+    let tags = source.split("{%").enumerate().map(|(index, rest)| {
+        let tag = rest.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag);
+        match tag.map(|tag| tag.trim_matches(['-', '+']).trim()) {
+            Some("generation") => rest.replacen("generation", "if true", 1),
+            Some("endgeneration") => rest.replacen("endgeneration", "endif", 1),
+            _ => rest.to_owned(),
+        }
+    });
+    tags.collect::<Vec<_>>().join("{%")
+}
