@@ -149,6 +149,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", default="cuda", help="the device under test (default: cuda)")
     parser.add_argument("--batch", type=int, action="append", help="test this batch size instead; repeatable")
     parser.add_argument("--quantize", help="quantise the model while loading it")
+    parser.add_argument("--expert-cache", metavar="SIZE", help="offload the experts, and cache this much")
     modes = parser.add_subparsers(required=True, metavar="MODE")
 
     oracle = modes.add_parser("oracle", help="against the CPU's f32 mode, on seeded random tokens")
@@ -171,7 +172,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    model = Model(args.phobos, args.model, ["--quantize", args.quantize] if args.quantize else [])
+    flags = {"--quantize": args.quantize, "--expert-cache": args.expert_cache}
+    model = Model(args.phobos, args.model, [f"{flag}={value}" for flag, value in flags.items() if value])
     results = []
     for passed, line in args.check(model, args):
         print("ok    " if passed else "FAILED", line, flush=True)
