@@ -75,10 +75,13 @@ class Run:
         self.step(*command, *flags.split(), **variables)
 
     def model(self, standin: str, *flags: str) -> Path:
-        path = Path(self.args.folder, "".join([standin.replace("/", "-"), *flags, ".gguf"]))
+        # A folder of their own, so that making room never deletes a model that the user keeps in `--folder`.
+        scratch = Path(self.args.folder, "figures-scratch")
+        scratch.mkdir(exist_ok=True)
+        path = scratch / "".join([standin.replace("/", "-"), *flags, ".gguf"])
         if not path.exists():
-            for other in sorted(self.args.folder.glob("*.gguf"), key=os.path.getmtime):
-                if shutil.disk_usage(self.args.folder).free < ROOM_BYTES:
+            for other in sorted(scratch.glob("*.gguf"), key=os.path.getmtime):
+                if shutil.disk_usage(scratch).free < ROOM_BYTES:
                     other.unlink()
             (name, mix), draft = standin.split("/"), path.with_suffix(".part")
             template = self.args.shared / "public/templates/Qwen3.5-4B.jinja"
@@ -124,6 +127,8 @@ def values(run: Run) -> None:
 
 
 def resident(run: Run) -> None:
+    if run.args.device != "cuda":
+        raise Failure(f"`resident` times the first card, but the logits were checked on {run.args.device}")
     for standin in run.standins():
         flags = ["--phobos", run.args.phobos, "--table", "--add", "-o", run.args.output / "resident"]
         run.script("benches/compare.py", *flags, run.model(standin))
