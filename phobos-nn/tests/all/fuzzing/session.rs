@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use phobos_nn::{Device, Error, GenerateOptions, LoadOptions, Model};
 use sha2::{Digest, Sha256};
@@ -12,16 +12,17 @@ use crate::tiny::{END_OF_TURN, Tiny};
 
 const CHECKSUM_BYTES: usize = 32;
 
-/// A model without recurrent state and one with it, each with its logits for a sound session.
-static MODELS: LazyLock<[(Model, Vec<f32>); 2]> = LazyLock::new(|| {
-    ["llama", "qwen35"].map(|architecture| {
+/// A model without recurrent state and one with it, each with its logits for a sound session. Tests take
+/// turns with them, since a check counts the pages that all sessions hold.
+static MODELS: LazyLock<Mutex<[(Model, Vec<f32>); 2]>> = LazyLock::new(|| {
+    Mutex::new(["llama", "qwen35"].map(|architecture| {
         let sizes = Tiny { width: 4, hidden: 4, kv_heads: 1, head_size: 2, ..Tiny::of(architecture) };
         let file = fs::read(Tiny { delta_head_size: 2, ..sizes }.save()).unwrap();
         let options = LoadOptions::new().device(Device::Cpu).threads(1).context(100).sequences(2);
         let model = Model::load_bytes(file, &options).unwrap();
         let logits = sound_logits(&model);
         (model, logits)
-    })
+    }))
 });
 
 fn sound_logits(model: &Model) -> Vec<f32> {
@@ -30,7 +31,7 @@ fn sound_logits(model: &Model) -> Vec<f32> {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let (path, mut seeds) = (NamedTempFile::new().unwrap().into_temp_path(), Vec::new());
-    for (model, _) in MODELS.iter() {
+    for (model, _) in MODELS.lock().unwrap().iter() {
         let mut session = model.session();
         for turn in [0, 3, 66] {
             if turn > 0 {
@@ -53,7 +54,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
 pub fn check(input: &[u8]) {
     let mut file = NamedTempFile::new().unwrap();
     file.write_all(&[input, &Sha256::digest(input)].concat()).unwrap();
-    for (model, logits) in MODELS.iter() {
+    for (model, logits) in MODELS.lock().unwrap().iter() {
         match model.restore(&file) {
             Ok(mut session) => {
                 let half = session.tokens().len() / 2;
