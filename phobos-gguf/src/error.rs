@@ -10,6 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The file could not be read or written.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     Io {
         /// The file.
         path: PathBuf,
@@ -18,6 +19,7 @@ pub enum Error {
     },
     /// The file is damaged, incomplete or contradicts itself.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     Invalid {
         /// The file.
         path: PathBuf,
@@ -26,6 +28,7 @@ pub enum Error {
     },
     /// The file may be sound, but uses something that Phobos lacks.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     Unsupported {
         /// The file.
         path: PathBuf,
@@ -34,6 +37,7 @@ pub enum Error {
     },
     /// A tensor could not be built or converted.
     #[error("tensor `{name}`: {cause}")]
+    #[non_exhaustive]
     Tensor {
         /// The tensor's name.
         name: String,

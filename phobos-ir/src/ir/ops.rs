@@ -315,7 +315,7 @@ pub struct Place {
     pub displacement: i64,
 }
 
-/// One of the contract's tensor maps, from [`Kernel::tensor_map`](super::Kernel::tensor_map).
+/// One of the contract's tensor maps, from `Kernel::tensor_map`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Map {
     pub index: usize,
