@@ -12,9 +12,11 @@ use crate::tiny::{END_OF_TURN, Tiny};
 
 const CHECKSUM_BYTES: usize = 32;
 
+type Logits = Vec<f32>;
+
 /// A model without recurrent state and one with it, each with its logits for a sound session. Tests take
 /// turns with them, since a check counts the pages that all sessions hold.
-static MODELS: LazyLock<Mutex<[(Model, Vec<f32>); 2]>> = LazyLock::new(|| {
+static MODELS: LazyLock<Mutex<[(Model, Logits); 2]>> = LazyLock::new(|| {
     Mutex::new(["llama", "qwen35"].map(|architecture| {
         let sizes = Tiny { width: 4, hidden: 4, kv_heads: 1, head_size: 2, ..Tiny::of(architecture) };
         let file = fs::read(Tiny { delta_head_size: 2, ..sizes }.save()).unwrap();
@@ -25,7 +27,7 @@ static MODELS: LazyLock<Mutex<[(Model, Vec<f32>); 2]>> = LazyLock::new(|| {
     }))
 });
 
-fn sound_logits(model: &Model) -> Vec<f32> {
+fn sound_logits(model: &Model) -> Logits {
     model.session().score(&[1, 2], 2).unwrap()
 }
 
