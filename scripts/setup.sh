@@ -41,7 +41,7 @@ add_llvm_repository() {
     say "$release has no LLVM $LLVM of its own: adding the LLVM project's repository as $list"
     apt_install ca-certificates curl
     curl -fsS -o /dev/null "https://apt.llvm.org/$release/dists/llvm-toolchain-$release-$LLVM/Release" ||
-        fail "apt.llvm.org offers no LLVM $LLVM for $release: install it, and set MLIR_SYS_${LLVM}0_PREFIX"
+        fail "cannot get LLVM $LLVM for $release from apt.llvm.org: install it, and set MLIR_SYS_${LLVM}0_PREFIX"
     curl -fsS https://apt.llvm.org/llvm-snapshot.gpg.key | as_root tee "$key" >/dev/null
     echo "deb [signed-by=$key] https://apt.llvm.org/$release/ llvm-toolchain-$release-$LLVM main" |
         as_root tee "$list" >/dev/null
