@@ -2,7 +2,7 @@
 //!
 //! Each launch is timed. Layers repeat their kernels, so a pass's first layer foretells the others, at this
 //! depth and on this card as busy as it is now. The host waits only after a kernel that the pass has not met
-//! yet, and at the end of a slice. Decode that fits what is left of a slice is replayed whole, as without a pace.
+//! yet, and at the end of a slice. Decode that fits the slice it starts in is replayed whole, as without a pace.
 
 use std::collections::{HashMap, VecDeque};
 use std::ptr;
@@ -119,7 +119,7 @@ impl<D: Device> Gpu<D> {
     ) -> Result<bool> {
         let mut pass = match self.slicer.unfinished.take() {
             Some(pass) => pass,
-            None => self.cut(batch, want, slice.length.saturating_sub(slice.used))?,
+            None => self.cut(batch, want, slice)?,
         };
         output.clear();
         while !pass.steps.is_empty() {
@@ -156,8 +156,11 @@ impl<D: Device> Gpu<D> {
         self.collect(want, output).map(|()| true)
     }
 
-    /// Describes a pass to the device, and lists its steps. So much is `left` of the present slice.
-    fn cut(&mut self, batch: &Batch, want: Want, left: Duration) -> Result<Pass<D::Function>> {
+    /// Describes a pass to the device, and lists its steps.
+    fn cut(&mut self, batch: &Batch, want: Want, slice: &Slice) -> Result<Pass<D::Function>> {
+        let left = slice.length.saturating_sub(slice.used);
+        // With too little left for its first launch, the pass starts with the next slice.
+        let left = if left < slice.length / ROOM_FOR_THE_UNKNOWN { slice.length } else { left };
         let (shape, of_all) = self.write_brief(batch, want)?;
         let (mut steps, mut times) = (VecDeque::new(), HashMap::new());
         match self.slicer.wholes.get(&(shape, of_all)) {
