@@ -141,7 +141,8 @@ pub extern "C" fn phobos_load_options_set_sequences(
 }
 
 /// The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session goes
-/// on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB.
+/// on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB, or room for two
+/// for each of the `sequences` if that is more.
 #[unsafe(no_mangle)]
 pub extern "C" fn phobos_load_options_set_snapshot_limit(
     options: Option<&mut phobos_load_options>,

@@ -21,6 +21,8 @@ use crate::{Device, Error, Format, Result};
 /// Many models are trained on a context whose KV cache would not fit the card.
 const DEFAULT_CONTEXT: usize = 8192;
 const DEFAULT_SNAPSHOT_BYTES: u64 = 512 << 20;
+/// A context's pages are of no use to a later prompt without these: at its prompt's end, and at its reply's.
+const SNAPSHOTS_PER_CONTEXT: u64 = 2;
 const MAX_CONTEXT: usize = 1 << 24;
 const MAX_SEQUENCES: usize = 4096;
 const MAX_THREADS: usize = 1024;
@@ -148,7 +150,8 @@ impl LoadOptions {
     }
 
     /// The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session
-    /// goes on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB.
+    /// goes on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB,
+    /// or room for two for each of the [`sequences`](Self::sequences) if that is more.
     pub fn snapshot_limit(mut self, bytes: u64) -> Self {
         self.snapshot_limit = Some(bytes);
         self
@@ -279,7 +282,9 @@ impl LoadOptions {
     }
 
     pub(crate) fn snapshots_for(&self, graph: &Graph) -> usize {
-        let limit = self.snapshot_limit.unwrap_or(DEFAULT_SNAPSHOT_BYTES);
+        let wanted = SNAPSHOTS_PER_CONTEXT * self.sequences.unwrap_or(1) as u64;
+        let default = DEFAULT_SNAPSHOT_BYTES.max(wanted.saturating_mul(graph.state_bytes()));
+        let limit = self.snapshot_limit.unwrap_or(default);
         limit.checked_div(graph.state_bytes()).unwrap_or(0) as usize
     }
 
@@ -324,7 +329,11 @@ impl fmt::Debug for LoadOptions {
 
 #[cfg(test)]
 mod tests {
+    use phobos_gguf::ModelFile;
+
     use super::*;
+    use crate::models;
+    use crate::tiny::Tiny;
 
     #[test]
     fn kernels_are_kept_in_the_chosen_folder_or_nowhere() {
@@ -333,5 +342,15 @@ mod tests {
         assert_eq!(folder(chosen()), Some("kernels".into()));
         assert_eq!(folder(chosen().kernel_cache_writes(false)), None);
         assert_eq!(folder(LoadOptions::new().kernel_cache_writes(false)), None);
+    }
+
+    #[test]
+    fn every_context_may_keep_its_snapshots_unless_a_limit_is_set() {
+        let hybrid = Tiny { layers: 4, attention_interval: 4, ..Tiny::of("qwen35") };
+        let graph = models::build(&ModelFile::open(hybrid.save()).unwrap(), &LoadOptions::new()).unwrap();
+        let many = LoadOptions::new().sequences(MAX_SEQUENCES);
+        assert_eq!(LoadOptions::new().snapshots_for(&graph) as u64, (512 << 20) / graph.state_bytes());
+        assert_eq!(many.snapshots_for(&graph), 2 * MAX_SEQUENCES);
+        assert_eq!(many.snapshot_limit(3 * graph.state_bytes()).snapshots_for(&graph), 3);
     }
 }

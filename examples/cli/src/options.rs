@@ -123,6 +123,9 @@ pub struct Loading {
     /// The most to allocate on the card, apart from the driver's context, as in 6GiB or 7500MB
     #[arg(long, value_name = "SIZE")]
     vram: Option<ByteSize>,
+    /// The most of that for a hybrid model's snapshots, from which a changed conversation goes on
+    #[arg(long, value_name = "SIZE")]
+    snapshot_limit: Option<ByteSize>,
     /// Refuse a model that does not fit the card, instead of leaving a part to the CPU
     #[arg(long)]
     no_offload: bool,
@@ -151,10 +154,12 @@ impl Loading {
 
     pub fn options(&self) -> Result<LoadOptions> {
         let options = self.sizing.options().device(self.placement.device()?);
-        let [vram, cache] = [self.vram, self.expert_cache].map(|size| size.map(|size| size.as_u64()));
+        let [vram, snapshots, cache] =
+            [self.vram, self.snapshot_limit, self.expert_cache].map(|size| size.map(|size| size.as_u64()));
         Ok((options.offload(!self.no_offload).fixed_placement(self.fixed_placement))
             .with(self.threads, LoadOptions::threads)
             .with(vram, LoadOptions::vram_limit)
+            .with(snapshots, LoadOptions::snapshot_limit)
             .with(self.cpu_layers, LoadOptions::cpu_layers)
             .with(cache, LoadOptions::expert_cache))
     }

@@ -261,13 +261,16 @@ impl Cache {
     }
 
     /// Drops the snapshot that saves the fewest tokens for its age, which thins out old turns and keeps the
-    /// end of a long prompt. Says whether there was one.
+    /// end of a long prompt. The newest half go last, since the next prompts go on from those however short
+    /// their turns are. Says whether there was one.
     fn evict_snapshot(&mut self) -> bool {
-        let now = self.snapshots_taken;
+        let (now, spared) = (self.snapshots_taken, self.most_snapshots as u64 / 2);
         let worths = self.sequences.values().flat_map(|sequence| {
             sequence.snapshots.iter().scan(0, move |previous, snapshot| {
                 let saved = snapshot.length - std::mem::replace(previous, snapshot.length);
-                Some((saved as f64 / (now - snapshot.used + 1) as f64, snapshot.slot))
+                let age = now - snapshot.used;
+                // The bits of positive numbers are in their order.
+                Some(((age < spared, (saved as f64 / (age + 1) as f64).to_bits()), snapshot.slot))
             })
         });
         // A shared one is worth what it is to the sequence that needs it most.
@@ -275,7 +278,7 @@ impl Cache {
         for (worth, slot) in worths {
             by_slot.entry(slot).and_modify(|most| *most = worth.max(*most)).or_insert(worth);
         }
-        let Some((slot, _)) = by_slot.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)) else { return false };
+        let Some((slot, _)) = by_slot.into_iter().min_by_key(|&(_, worth)| worth) else { return false };
         for sequence in self.sequences.values_mut() {
             sequence
                 .snapshots

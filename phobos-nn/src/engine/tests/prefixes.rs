@@ -40,6 +40,23 @@ fn each_request_reads_only_its_new_turns_across_side_requests() {
 }
 
 #[test]
+fn the_long_turns_of_old_conversations_do_not_displace_the_latest_short_one() {
+    for setup in SHARING.all() {
+        let ((model, _), mut random) = (setup.load(), Random(1));
+        for first in 0..setup.snapshots as u32 {
+            request(&model, &[vec![48 + first], turn(&mut random, 999)]);
+        }
+        let mut turns = vec![turn(&mut random, 499)];
+        request(&model, &turns);
+        for round in 0..10 {
+            let held = turns.concat().len();
+            turns.extend([turn(&mut random, 4), turn(&mut random, 9)]);
+            assert!(request(&model, &turns) >= held, "{setup:?}, round {round}");
+        }
+    }
+}
+
+#[test]
 fn a_living_session_lends_its_prefix_and_keeps_it() {
     for setup in SHARING.all() {
         let ((model, _), mut random) = (setup.load(), Random(1));
