@@ -23,7 +23,10 @@ def measure(args: argparse.Namespace) -> None:
     messages = phobos.call("messages_new")
     phobos.check("messages_add", messages, PHOBOS_ROLE_USER, *text(b"Why is the sky blue?"))
     phobos.check("session_new", model, byref(session))
-    phobos.check("session_chat", session, messages, None)
+    # Thinking would come first, and is no part of the start.
+    settings = phobos.call("generate_options_new")
+    phobos.call("generate_options_set_thinking", settings, 0)
+    phobos.check("session_chat", session, messages, settings)
     phobos.check("session_next", session, byref(c_void_p()), byref(c_size_t()))
     print(f"loaded after {loaded:.2f} s, and answering after {time.perf_counter() - start:.2f} s")
     phobos.call("session_free", session)

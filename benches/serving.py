@@ -12,40 +12,59 @@ import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from statistics import median
-from urllib.request import ProxyHandler, build_opener
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
 
 PROMPT_TOKENS = 512
 
 
-def generate(url: str, prompt: list[int], tokens: int) -> int:
-    """Streams a greedy answer, and returns its tokens. To spare the client, only usage is parsed."""
-    request = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True}
-    body = json.dumps(request | {"stream_options": {"include_usage": True}}).encode()
-    with build_opener(ProxyHandler({})).open(f"{url}/completions", body) as response:
-        last = json.loads(response.read().split(b"\n\ndata: ")[-2])
+def usage_of(connection: HTTPConnection) -> Any:
+    """Reads a streamed answer. To spare the client, only its last event is parsed."""
+    with closing(connection):
+        response = connection.getresponse()
+        text = response.read()
+    last = json.loads(text.split(b"\n\ndata: ")[-2] if response.status == 200 else text)
     if "error" in last:
         raise SystemExit(f"serving: {last['error']['message']}")
-    return int(last["usage"]["completion_tokens"])
+    return last["usage"]
 
 
-def rate(url: str, streams: int, tokens: int) -> float:
-    prompts = [random.choices(range(256), k=PROMPT_TOKENS) for _ in range(streams)]
-    with ThreadPoolExecutor(streams) as pool:
-        list(pool.map(generate, [url] * streams, prompts, [1] * streams))
+def generate(url: SplitResult, prompts: list[list[int]], tokens: int) -> tuple[float, list[Any]]:
+    """The seconds from the first request to the end of the last greedy answer, and each one's usage."""
+    settings: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "stream": True}
+    settings |= {"stream_options": {"include_usage": True}}
+    bodies = [json.dumps({"prompt": prompt} | settings).encode() for prompt in prompts]
+    connections = [HTTPConnection(url.netloc) for _ in prompts]
+    for connection in connections:
+        connection.connect()
+    with ThreadPoolExecutor(len(prompts)) as pool:
         start = time.perf_counter()
-        total = sum(pool.map(generate, [url] * streams, prompts, [tokens] * streams))
-    return total / (time.perf_counter() - start)
+        for connection, body in zip(connections, bodies, strict=True):
+            connection.request("POST", f"{url.path}/completions", body)
+        usages = list(pool.map(usage_of, connections))
+        return time.perf_counter() - start, usages
+
+
+def rate(url: SplitResult, streams: int, tokens: int) -> float:
+    prompts = [random.choices(range(256), k=PROMPT_TOKENS) for _ in range(streams)]
+    generate(url, prompts, 1)
+    seconds, usages = generate(url, prompts, tokens)
+    if any(usage["prompt_tokens_details"]["cached_tokens"] < PROMPT_TOKENS - 1 for usage in usages):
+        raise SystemExit(f"serving: the server did not keep {streams} prompts: raise its --sequences")
+    return sum(int(usage["completion_tokens"]) for usage in usages) / seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("url", help="up to and including /v1")
+    parser.add_argument("url", type=urlsplit, help="up to and including /v1")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 32], metavar="N", help="(1 and 32)")
     parser.add_argument("-n", "--tokens", type=int, default=128, help="in each answer (%(default)d)")
-    parser.add_argument("-r", "--rounds", type=int, default=5, help="after one warm-up (%(default)d)")
+    parser.add_argument("-r", "--rounds", type=int, default=11, help="after one warm-up (%(default)d)")
     args = parser.parse_args()
     for streams in args.streams:
         rates = [rate(args.url, streams, args.tokens) for _ in range(1 + args.rounds)][1:]
