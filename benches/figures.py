@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Take the models' figures for docs/benchmarks.md from one build, on an idle card.
+"""Take the figures for docs/benchmarks.md from one build, on an idle card.
 
   figures.py SHARED                  every part, in order
   figures.py SHARED values offload   only these
@@ -30,6 +30,7 @@ SMALL, DENSE, LARGE = "qwen35-4b/Q4_K_M", "llama31-8b/Q4_K_M", "qwen36-35b-a3b/U
 OFFLOAD_BUDGET = "9110MiB"
 """What llama.cpp took of the card for its recorded rates, with its context."""
 CHECKED_TOKENS = 48
+WALKS = "references/smollm2-walks.json"
 ROOM_BYTES = 24 * 10**9
 """For the largest stand-in. Those already written are kept while the disk has this much free."""
 
@@ -70,7 +71,7 @@ class Run:
         flags = ["--part", "cut", "--tokens", CHECKED_TOKENS]
         return self.check("scripts/standins.py", *flags, self.writer(), *standins, **variables)
 
-    def bench(self, model: Path, flags: str, **variables: object) -> None:
+    def bench(self, model: Path | str, flags: str, **variables: object) -> None:
         command = [self.args.phobos, "bench", "-m", model, "--device", self.args.device, "-r", 3]
         self.step(*command, *flags.split(), **variables)
 
@@ -134,6 +135,25 @@ def resident(run: Run) -> None:
         run.script("benches/compare.py", *flags, run.model(standin))
 
 
+def details(run: Run) -> None:
+    """Where a token's time goes, and the memory of the largest models that fit 7 GiB."""
+    run.bench(run.model(DENSE), "-p 0 -n 2 -d 64", PHOBOS_PASS_REPORT=1, PHOBOS_LOG="info")
+    for standin in ["qwen38-27b/UD-IQ1_M", "bonsai2-27b/PTQ1_0"]:
+        run.bench(run.model(standin), "--vram 7GiB --no-offload -p 0 -d 2040 -n 8")
+
+
+def speculation(run: Run) -> None:
+    if not run.check("scripts/gate.py", "walks", run.args.trained, run.args.shared / WALKS):
+        raise Failure("SmolLM2 strays from its walks, so it is not timed")
+    run.bench(run.args.trained, "--quantize Q8_0 --speculate")
+
+
+def kernels(run: Run) -> None:
+    kbench = [run.args.phobos, "kbench", "--device", run.args.device]
+    run.step(*kbench)
+    run.step(*kbench, "--only", "f16", "--no-tune", PHOBOS_CHIP="sm_86")
+
+
 def chips(run: Run) -> None:
     for standin in [SMALL, DENSE]:
         for chip in ["sm_86", "sm_75"]:
@@ -191,7 +211,8 @@ def agent(run: Run) -> None:
 
 
 PARTS: dict[str, Callable[[Run], None]] = {
-    part.__name__: part for part in [values, resident, chips, offload, guest, start, server, agent]
+    part.__name__: part
+    for part in [values, resident, details, chips, speculation, offload, agent, guest, start, server, kernels]
 }
 
 
@@ -206,6 +227,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--phobos", type=path, default="target/release/phobos", help="the binary (%(default)s)")
     add("--library", type=path, default="target/release/libphobos.so", help="(%(default)s)")
     add("--runtime", type=path, help="the library without the compiler, for `start` (--library)")
+    add("--trained", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder that has that model")
     add("--device", default="cuda", help="(%(default)s)")
     add("--chip", default="sm_90", help="the card's, for `start` (%(default)s)")
     add("--only", nargs="+", default=[""], metavar="NAME", help="how the stand-ins of `resident` begin")

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Packs the engine's tests, `phobos` and libphobos.so for a machine that has a card and a checkout, but no Rust or LLVM.
+# Packs `phobos`, libphobos.so and the tests that use a card, for a machine that has one and a checkout, but no Rust.
 #
 #   scripts/card_kit.sh pack KIT.tar.xz           here, after `make test`
-#   scripts/card_kit.sh unpack KIT.tar.xz FOLDER  there; then run FOLDER/nn, as `cargo test --test nn` would
+#   scripts/card_kit.sh unpack KIT.tar.xz FOLDER  there; FOLDER/nn and FOLDER/codegen are those crates' tests
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/..")
 
@@ -10,14 +10,19 @@ case ${1:-} in
 pack)
     kit=$(mktemp -d)
     trap 'rm -rf "$kit"' EXIT
-    built=$(cd "$checkout" && realpath "${CARGO_TARGET_DIR:-target}/debug")
-    tests=$(cd "$checkout" && cargo test --workspace --no-run 2>&1 | sed -n 's|.*(\(.*/deps/nn-.*\))$|\1|p')
-    strip -o "$kit/nn" "$built/deps/${tests##*/}"
-    strip -o "$kit/phobos" "$built/phobos"
-    strip -o "$kit/libphobos.so" "$built/deps/libphobos.so"
+    built=$(cd "$checkout" && realpath -m "${CARGO_TARGET_DIR:-target}")
+    artifacts=$(cd "$checkout" && cargo test --workspace --no-run --message-format json-render-diagnostics)
+    for crate in nn codegen; do
+        tests=$(sed -n "\|/phobos-$crate/tests/all/main.rs\"|s|.*\"executable\":\"\([^\"]*\)\".*|\1|p" <<<"$artifacts")
+        strip -o "$kit/$crate" "$tests"
+    done
+    strip -o "$kit/prefill" "$built/debug/examples/prefill"
+    # Optimised, since the CPU's kernels set the rate of offloaded experts.
+    (cd "$checkout" && cargo build --release --locked --workspace --lib --bin phobos)
+    cp "$built"/release/{phobos,libphobos.so} "$kit"
     echo "$checkout" >"$kit/built-in"
-    # All three hold LLVM. A dictionary that spans them stores it about once.
-    tar -c -C "$kit" . | xz --x86 --lzma2=preset=1,dict=256MiB >"$2.part"
+    # All of them hold LLVM. A dictionary that spans them stores it about once.
+    tar -c -C "$kit" . | xz --x86 --lzma2=preset=1,dict=512MiB >"$2.part"
     mv "$2.part" "$2"
     ;;
 unpack)
