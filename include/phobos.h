@@ -597,7 +597,8 @@ void phobos_load_options_set_sequences(phobos_load_options *options, size_t sequ
 // The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session goes
 // on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB, or room for two
 // for each of the `sequences` if that is more.
-void phobos_load_options_set_snapshot_limit(phobos_load_options *options, uint64_t bytes);
+void phobos_load_options_set_snapshot_limit(phobos_load_options *options,
+                                            uint64_t bytes);
 
 // Unless `enabled` is 0, each new prompt starts from the longest prefix that any of the model's sessions has
 // read, and what a freed session has read is kept until the room is needed. Off by default, since the count of
