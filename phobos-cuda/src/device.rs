@@ -11,7 +11,7 @@ use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo, Function, Launch,
 use phobos_ir::{Chip, env};
 
 use crate::driver::{self, Card, Context, Owned, failure};
-use crate::{CudaEvent, CudaFunction, CudaGraph, CudaMemory, CudaPinned, CudaStream, function};
+use crate::{CudaEvent, CudaFunction, CudaGraph, CudaMemory, CudaPinned, CudaStream, function, module};
 
 /// The first driver whose graphs keep the overlap of dependent launches.
 const DRIVER_WITH_GRAPH_OVERLAP: c_int = 12_030;
@@ -120,8 +120,10 @@ impl Cuda {
         let multiprocessors = card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.min(most);
         let info = DeviceInfo::card(name, chip, multiprocessors);
         let graphs_overlap = version >= DRIVER_WITH_GRAPH_OVERLAP;
+        let context = context()?;
+        module::start_compiler(&context);
         Ok(Self {
-            context: context()?,
+            context,
             info: Arc::new(info),
             graphs_overlap,
             card,

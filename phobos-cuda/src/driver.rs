@@ -18,7 +18,7 @@ const SYMBOLS: &str = "\
     cuEventDestroy_v2 cuEventElapsedTime cuEventRecord cuEventSynchronize cuFuncGetAttribute \
     cuFuncSetAttribute cuGetErrorName cuGetErrorString cuGraphDestroy cuGraphExecDestroy \
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload cuInit cuLaunchKernelEx \
-    cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuMemAlloc_v2 \
+    cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuLinkCreate_v2 cuLinkDestroy cuMemAlloc_v2 \
     cuMemFreeHost cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemcpyAsync \
     cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload \
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute \

@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use cudarc::driver::sys::{self, CUfunction, CUjit_option, CUlibrary, CUmodule, CUresult};
 use phobos_ir::device::{DeviceError, Result};
@@ -80,6 +80,21 @@ impl Module {
             )
         })
     }
+}
+
+/// Has the driver open its compiler now. It would otherwise do so amid many threads' first loads, where a rare
+/// crash has been seen. Making a linker needs the compiler, and compiles nothing.
+pub(crate) fn start_compiler(context: &Arc<Context>) {
+    static STARTED: Once = Once::new();
+    // A missing compiler is reported by the load that needs it.
+    // SAFETY: the two calls are a pair, and there are no options to read.
+    STARTED.call_once(|| unsafe {
+        _ = Owned::new(
+            context,
+            |raw| sys::cuLinkCreate_v2(0, null_mut(), null_mut(), raw),
+            sys::cuLinkDestroy,
+        );
+    });
 }
 
 fn entry_name(ptx: &str) -> Option<&str> {
