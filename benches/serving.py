@@ -10,10 +10,11 @@ timed requests only decode. The rate is the median over the rounds, of all strea
 import argparse
 import json
 import random
+import re
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.client import HTTPConnection
+from contextlib import ExitStack
+from selectors import EVENT_READ, DefaultSelector
+from socket import create_connection
 from statistics import median
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
@@ -21,31 +22,48 @@ from urllib.parse import SplitResult, urlsplit
 PROMPT_TOKENS = 512
 
 
-def usage_of(connection: HTTPConnection) -> Any:
-    """Reads a streamed answer. To spare the client, only its last event is parsed."""
-    with closing(connection):
-        response = connection.getresponse()
-        text = response.read()
-    last = json.loads(text.split(b"\n\ndata: ")[-2] if response.status == 200 else text)
+def request(url: SplitResult, prompt: list[int], tokens: int) -> bytes:
+    settings = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    body = json.dumps({"prompt": prompt, "max_tokens": tokens} | settings)
+    head = f"POST {url.path}/completions HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+def exchange(url: SplitResult, requests: list[bytes]) -> tuple[float, list[bytearray]]:
+    """The seconds from the first request to the end of the last response, and the responses.
+
+    They are parsed only afterwards, so that the time is the server's and not Python's.
+    """
+    responses = [bytearray() for _ in requests]
+    with ExitStack() as stack:
+        selector = stack.enter_context(DefaultSelector())
+        sockets = [stack.enter_context(create_connection((url.hostname, url.port or 80))) for _ in requests]
+        for index, socket in enumerate(sockets):
+            selector.register(socket, EVENT_READ, index)
+        start = time.perf_counter()
+        for socket, text in zip(sockets, requests, strict=True):
+            socket.sendall(text)
+        while selector.get_map():
+            for ready, _ in selector.select():
+                if piece := sockets[ready.data].recv(1 << 16):
+                    responses[ready.data] += piece
+                else:
+                    selector.unregister(ready.fileobj)
+        return time.perf_counter() - start, responses
+
+
+def usage_of(response: bytearray) -> Any:
+    # An event is one line, and a refusal is one object.
+    last = json.loads(re.findall(rb"(?m)^(?:data: )?(\{.*)", response)[-1])
     if "error" in last:
         raise SystemExit(f"serving: {last['error']['message']}")
     return last["usage"]
 
 
 def generate(url: SplitResult, prompts: list[list[int]], tokens: int) -> tuple[float, list[Any]]:
-    """The seconds from the first request to the end of the last greedy answer, and each one's usage."""
-    settings: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "stream": True}
-    settings |= {"stream_options": {"include_usage": True}}
-    bodies = [json.dumps({"prompt": prompt} | settings).encode() for prompt in prompts]
-    connections = [HTTPConnection(url.netloc) for _ in prompts]
-    for connection in connections:
-        connection.connect()
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        start = time.perf_counter()
-        for connection, body in zip(connections, bodies, strict=True):
-            connection.request("POST", f"{url.path}/completions", body)
-        usages = list(pool.map(usage_of, connections))
-        return time.perf_counter() - start, usages
+    """The seconds that greedy answers take together, and each one's usage."""
+    seconds, responses = exchange(url, [request(url, prompt, tokens) for prompt in prompts])
+    return seconds, list(map(usage_of, responses))
 
 
 def rate(url: SplitResult, streams: int, tokens: int) -> float:
@@ -68,7 +86,7 @@ def main() -> None:
     args = parser.parse_args()
     for streams in args.streams:
         rates = [rate(args.url, streams, args.tokens) for _ in range(1 + args.rounds)][1:]
-        print(f"{streams} at once: {median(rates):,.1f} tok/s")
+        print(f"{streams} at once: {median(rates):,.1f} tok/s ({min(rates):,.1f} to {max(rates):,.1f})")
 
 
 if __name__ == "__main__":

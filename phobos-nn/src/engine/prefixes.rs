@@ -32,16 +32,16 @@ impl Cache {
         }
         self.snapshot(id);
         self.get_mut(id).revocable = false;
-        let covers = |long: SequenceId, short: SequenceId| {
-            let Sequence { computed, ref tokens, .. } = self[short];
-            self.reach(&self[long], common_length(&self[long].tokens, &tokens[..computed])) == computed
+        let covers = |long: &Sequence, short: &Sequence| {
+            self.reach(long, common_length(&long.tokens, &short.tokens[..short.computed])) == short.computed
         };
-        let redundant: Vec<SequenceId> =
-            if self.leftovers.iter().any(|&old| covers(old, id) && !covers(id, old)) {
-                vec![id]
-            } else {
-                self.leftovers.iter().copied().filter(|&old| covers(id, old)).collect()
-            };
+        let (new, olds) = (&self[id], self.leftovers.iter().map(|&old| (old, &self[old])));
+        let redundant: Vec<SequenceId> = if olds.clone().any(|(_, old)| covers(old, new) && !covers(new, old))
+        {
+            vec![id]
+        } else {
+            olds.filter(|(_, old)| covers(new, old)).map(|(id, _)| id).collect()
+        };
         self.leftovers.push(id);
         redundant.into_iter().for_each(|id| self.rewind(id, 0));
         self.tidy_leftovers();
@@ -66,8 +66,13 @@ impl Cache {
     /// Releases what no prompt could use: all past a leftover's last snapshot, and one that is empty.
     pub(super) fn tidy_leftovers(&mut self) {
         for id in std::mem::take(&mut self.leftovers) {
-            if self[id].slot != self[id].last_snapshot().map(|(_, slot)| slot) {
+            let sequence = &self[id];
+            if sequence.slot != sequence.last_snapshot().map(|(_, slot)| slot) {
                 self.return_to_snapshot(id);
+            } else if sequence.computed > 0 && sequence.pages.len() == sequence.computed.div_ceil(PAGE) {
+                // Nearly all are so, and every request's end waits for this.
+                self.leftovers.push(id);
+                continue;
             }
             self.rewind(id, self[id].computed);
             if self[id].computed == 0 { self.close(id) } else { self.leftovers.push(id) }
