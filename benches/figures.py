@@ -30,6 +30,8 @@ SMALL, DENSE, LARGE = "qwen35-4b/Q4_K_M", "llama31-8b/Q4_K_M", "qwen36-35b-a3b/U
 OFFLOAD_BUDGET = "9110MiB"
 """What llama.cpp took of the card for its recorded rates, with its context."""
 CHECKED_TOKENS = 48
+REPEATS = 3
+"""Of the measurements that give one sample each, and that a busy host can spoil."""
 WALKS = "references/smollm2-walks.json"
 ROOM_BYTES = 24 * 10**9
 """For the largest stand-in. Those already written are kept while the disk has this much free."""
@@ -175,7 +177,8 @@ def offload(run: Run) -> None:
     run.bench(model, "-t 8 --vram 8GiB -p 512,2048 -n 0", PHOBOS_MOE_LOOKAHEAD=1)
     for cores in [1, 0]:
         run.bench(model, "-t 8 --vram 6GiB -p 0 -n 64", PHOBOS_MOE_LINK_GBS=6, PHOBOS_MOE_HOST_DECODE=cores)
-    run.bench(model, f"-t 8 -n 256 --squeeze 2GiB --leave {OFFLOAD_BUDGET}")
+    for _ in range(REPEATS):
+        run.bench(model, f"-t 8 -n 256 --squeeze 2GiB --leave {OFFLOAD_BUDGET}")
 
 
 def guest(run: Run) -> None:
@@ -188,9 +191,11 @@ def start(run: Run) -> None:
     """A first answer from a pack, with the driver's cache empty."""
     model, pack = run.model(SMALL), run.args.folder / "pack"
     run.step(run.args.phobos, "cache", "warm", "-m", model, "--dir", pack, "--chip", run.args.chip)
-    with tempfile.TemporaryDirectory() as empty:
-        caches = {"PHOBOS_KERNEL_CACHE_DIR": pack, "CUDA_CACHE_PATH": empty}
-        run.script("benches/first_token.py", run.args.runtime, model, "--device", run.args.device, **caches)
+    arguments = [run.args.runtime, model, "--device", run.args.device]
+    for _ in range(REPEATS):
+        with tempfile.TemporaryDirectory() as empty:
+            caches = {"PHOBOS_KERNEL_CACHE_DIR": pack, "CUDA_CACHE_PATH": empty}
+            run.script("benches/first_token.py", *arguments, **caches)
 
 
 def server(run: Run) -> None:

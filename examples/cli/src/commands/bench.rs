@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::{ValueEnum, value_parser};
 use indicatif::HumanBytes;
-use phobos_nn::{LoadOptions, Model, Session};
+use phobos_nn::{ExpertCache, LoadOptions, Model, Session};
 use serde::Serialize;
 
 pub use self::squeeze::Rival;
@@ -213,9 +213,8 @@ impl Bench {
         let before = model.expert_cache();
         let samples_ts = (0..self.repetitions).map(|_| rate(test.n_gen)).collect::<Result<Vec<_>>>()?;
         let hit_rate = before.zip(model.expert_cache()).map(|(before, after)| {
-            let (hits, misses) = (after.hits - before.hits, after.misses - before.misses);
             let (rate, copied) =
-                (hits as f64 / (hits + misses) as f64, HumanBytes(after.bytes_copied - before.bytes_copied));
+                (hit_rate_between(before, after), HumanBytes(after.bytes_copied - before.bytes_copied));
             note!(
                 "{} of {} experts cached: {:.1}% hits, {copied} copied",
                 after.slots,
@@ -317,4 +316,9 @@ fn csv(rows: &[Row<'_>]) -> Result<String> {
         writeln!(out, "{median_ts:.3},{avg_ts:.3},{stddev_ts:.3}")?;
     }
     Ok(out)
+}
+
+fn hit_rate_between(before: ExpertCache, after: ExpertCache) -> f64 {
+    let (hits, misses) = (after.hits - before.hits, after.misses - before.misses);
+    hits as f64 / (hits + misses) as f64
 }

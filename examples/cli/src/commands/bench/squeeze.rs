@@ -11,6 +11,7 @@ use phobos_cuda::Cuda;
 use phobos_ir::device::{Device as _, Memory};
 use phobos_nn::{Device, Model, Session};
 
+use super::hit_rate_between;
 use crate::terminal::print;
 
 const PIECE_BYTES: usize = 256 << 20;
@@ -77,6 +78,14 @@ impl Rival {
     }
 }
 
+/// How decode went for a while. The hit rate tells a cache that has not recovered from a host that has slowed.
+struct Phase {
+    rate: f64,
+    hit_rate: f64,
+    /// At its end.
+    slots: f64,
+}
+
 /// A running [`Rival`].
 pub struct Squeeze {
     rival: Child,
@@ -111,8 +120,9 @@ impl Squeeze {
     pub fn measure(mut self, model: &Model, length: usize) -> Result<Vec<(String, f64)>> {
         ensure!(model.expert_cache().is_some(), "only a cache of experts can yield: see --expert-cache");
         let (mut random, mut sessions) = (fastrand::Rng::with_seed(1), [model.session()]);
-        let mut decode_until = |done: &dyn Fn(Duration) -> bool| -> Result<f64> {
-            let (start, mut count) = (Instant::now(), 0);
+        let cache = || model.expert_cache().unwrap_or_default();
+        let mut decode_until = |done: &dyn Fn(Duration) -> bool| -> Result<Phase> {
+            let (at_start, start, mut count) = (cache(), Instant::now(), 0);
             while count == 0 || !done(start.elapsed()) {
                 if sessions[0].tokens().len() + STEPS > length.max(STEPS) {
                     sessions = [model.session()];
@@ -123,12 +133,12 @@ impl Squeeze {
                 )?;
                 count += STEPS;
             }
-            Ok(count as f64 / start.elapsed().as_secs_f64())
+            let rate = count as f64 / start.elapsed().as_secs_f64();
+            Ok(Phase { rate, hit_rate: hit_rate_between(at_start, cache()), slots: cache().slots as f64 })
         };
-        let slots = || model.expert_cache().map_or(0.0, |cache| cache.slots as f64);
 
         let _warm_up = decode_until(&|time| time > PHASE)?;
-        let (before, slots_before) = (decode_until(&|time| time > PHASE)?, slots());
+        let before = decode_until(&|time| time > PHASE)?;
         let mut input = self.rival.stdin.take().context("the rival has no input")?;
         writeln!(input)?;
         let said = thread::scope(|scope| {
@@ -137,7 +147,7 @@ impl Squeeze {
             said.join().ok().context("the thread that listens failed")?
         })?;
         let (taken, slowest) = said.split_once(' ').context("the rival's report is garbled")?;
-        let (during, slots_during) = (decode_until(&|time| time > PHASE)?, slots());
+        let during = decode_until(&|time| time > PHASE)?;
         drop(input);
         self.line()?;
         decode_until(&|time| time > RECOVERY - PHASE)?;
@@ -145,15 +155,17 @@ impl Squeeze {
         let figures = [
             ("taken_mib", taken.parse::<f64>()? / f64::from(1 << 20)),
             ("slowest_return_s", slowest.parse()?),
-            ("before_ts", before),
-            ("during_ts", during),
-            ("after_ts", after),
-            ("part_during", during / before),
-            ("part_after", after / before),
-            ("slots_before", slots_before),
-            ("slots_during", slots_during),
-            ("slots_after", slots()),
-            ("hit_rate", model.expert_cache().map_or(0.0, |cache| cache.hit_rate())),
+            ("before_ts", before.rate),
+            ("during_ts", during.rate),
+            ("after_ts", after.rate),
+            ("part_during", during.rate / before.rate),
+            ("part_after", after.rate / before.rate),
+            ("slots_before", before.slots),
+            ("slots_during", during.slots),
+            ("slots_after", after.slots),
+            ("hit_rate_before", before.hit_rate),
+            ("hit_rate_during", during.hit_rate),
+            ("hit_rate_after", after.hit_rate),
         ];
         Ok(figures.map(|(name, value)| (name.to_owned(), value)).into())
     }
