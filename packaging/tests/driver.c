@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SM_COUNT = 16, MAJOR = 75, MINOR = 76, INVALID_PTX = 218 };
+enum { SM_COUNT = 16, MAJOR = 75, MINOR = 76, INVALID_PTX = 218, NO_COMPILER = 221 };
 
 int cuDriverGetVersion(int *version) { return *version = 12080, 0; }
 int cuDeviceGetCount(int *count) { return *count = 1, 0; }
@@ -25,9 +25,14 @@ int cuMemAlloc_v2(uint64_t *address, size_t size) {
     return *address = (next += (size | 255) + 1) - (size | 255) - 1, 0;
 }
 
+// The real driver can crash if it is left to open its compiler amid several threads' loads.
+static _Atomic int compiler_is_open;
+int cuLinkCreate_v2(void) { return compiler_is_open = 1, 0; }
+
 int cuLibraryLoadData(void **library, const char *ptx) {
     const char *target = strstr(ptx, ".target sm_");
     (void)library;
+    if (!compiler_is_open) return NO_COMPILER;
     return target && atoi(target + strlen(".target sm_")) == atoi(getenv("MOCK_CARD")) ? 0 : INVALID_PTX;
 }
 

@@ -82,8 +82,8 @@ impl Module {
     }
 }
 
-/// Has the driver open its compiler now. It would otherwise do so amid many threads' first loads, where a rare
-/// crash has been seen. Making a linker needs the compiler, and compiles nothing.
+/// Has the driver open its compiler now, on one thread. Driver 580 does so at a first load with no lock, and a
+/// load on another thread then jumps to a null address. Making a linker needs the compiler, and compiles nothing.
 pub(crate) fn start_compiler(context: &Arc<Context>) {
     static STARTED: Once = Once::new();
     // A missing compiler is reported by the load that needs it.
