@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{self, CUresult};
-use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo, Function, Launch, Memory, Region, Result};
+use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo, Launch, Region, Result};
 use phobos_ir::{Chip, env};
 
 use crate::driver::{self, Card, Context, Owned, failure};
@@ -262,8 +262,7 @@ impl Device for Cuda {
     }
 
     fn launch(&self, stream: &CudaStream, launch: &Launch<CudaFunction>) -> Result<()> {
-        let grid_state = launch.function().grid_state(&self.context, stream)?;
-        function::launch(&self.context, stream, launch, true, grid_state)
+        function::launch(&self.context, stream, launch)
     }
 
     fn synchronize(&self, stream: &CudaStream) -> Result<()> {
@@ -272,15 +271,7 @@ impl Device for Cuda {
     }
 
     fn record(&self, launches: &[Launch<CudaFunction>]) -> Result<CudaGraph> {
-        let functions = launches.iter().map(|launch| launch.function().clone()).collect();
-        let has_barrier = launches.iter().any(|launch| launch.function().contract().grid_barrier);
-        let grid_state = has_barrier.then(|| function::new_grid_state(&self.context)).transpose()?;
-        let address = grid_state.as_ref().map(|state| state.region().address());
-        CudaGraph::capture(&self.context, functions, grid_state, |stream| {
-            launches.iter().enumerate().try_for_each(|(index, launch)| {
-                function::launch(&self.context, stream, launch, self.graphs_overlap && index > 0, address)
-            })
-        })
+        CudaGraph::new(&self.context, launches, self.graphs_overlap)
     }
 
     fn replay(&self, stream: &CudaStream, graph: &CudaGraph) -> Result<()> {

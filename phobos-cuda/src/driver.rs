@@ -12,18 +12,17 @@ const OLDEST_DRIVER: c_int = 12_000;
 
 /// Every function that this crate needs. cudarc panics on one that the library lacks.
 const SYMBOLS: &str = "\
-    cuCtxGetCurrent cuCtxGetDevice \
-    cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount \
-    cuDeviceGetName cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain cuDriverGetVersion cuEventCreate \
-    cuEventDestroy_v2 cuEventElapsedTime cuEventRecord cuEventSynchronize cuFuncGetAttribute \
-    cuFuncSetAttribute cuGetErrorName cuGetErrorString cuGraphDestroy cuGraphExecDestroy \
-    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphUpload cuInit cuLaunchKernelEx \
-    cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuLinkCreate_v2 cuLinkDestroy cuMemAlloc_v2 \
-    cuMemFreeHost cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemcpyAsync \
-    cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload \
-    cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute \
-    cuStreamBeginCapture_v2 cuStreamCreateWithPriority cuStreamDestroy_v2 \
-    cuStreamEndCapture cuStreamSynchronize cuTensorMapEncodeTiled";
+    cuCtxGetCurrent cuCtxGetDevice cuCtxPopCurrent_v2 cuCtxPushCurrent_v2 cuDeviceGet cuDeviceGetAttribute \
+    cuDeviceGetCount cuDeviceGetName cuDevicePrimaryCtxRelease_v2 cuDevicePrimaryCtxRetain \
+    cuDriverGetVersion cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventRecord cuEventSynchronize \
+    cuFuncGetAttribute cuFuncSetAttribute cuGetErrorName cuGetErrorString cuGraphAddDependencies \
+    cuGraphAddKernelNode_v2 cuGraphAddMemsetNode cuGraphCreate cuGraphDestroy cuGraphExecDestroy \
+    cuGraphInstantiateWithFlags cuGraphKernelNodeSetAttribute cuGraphLaunch cuGraphUpload cuInit \
+    cuLaunchKernelEx cuLibraryGetModule cuLibraryLoadData cuLibraryUnload cuLinkCreate_v2 cuLinkDestroy \
+    cuMemAlloc_v2 cuMemFreeHost cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemHostGetDevicePointer_v2 \
+    cuMemcpyAsync cuMemsetD8Async cuModuleGetFunction cuModuleLoadDataEx cuModuleUnload \
+    cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute cuStreamCreateWithPriority \
+    cuStreamDestroy_v2 cuStreamSynchronize cuTensorMapEncodeTiled";
 
 /// Loads the driver once, and returns its version. No other driver call may come before this succeeds.
 pub(crate) fn load() -> Result<c_int> {
@@ -190,6 +189,10 @@ impl Context {
         Ok((Arc::new(context), Card(device)))
     }
 
+    pub fn raw(&self) -> CUcontext {
+        self.raw
+    }
+
     /// Makes a driver call with this context current, and then gives the thread its own context back.
     #[inline]
     pub fn status(&self, call: impl FnOnce() -> CUresult) -> CUresult {
@@ -286,8 +289,9 @@ mod tests {
             .filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next())
             .filter(|name| name.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase)))
             .collect();
-        // Only Windows needs this one, and its caller looks it up.
-        assert_eq!(called, SYMBOLS.split(' ').chain(["cuDeviceGetLuid"]).collect());
+        // Only Windows needs the first, and its caller looks it up. The second goes by the driver's version.
+        let optional = ["cuDeviceGetLuid", "cuGraphAddDependencies_v2"];
+        assert_eq!(called, SYMBOLS.split(' ').chain(optional).collect());
     }
 
     #[test]

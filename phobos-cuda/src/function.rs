@@ -87,8 +87,12 @@ impl CudaFunction {
         Ok(Self(Arc::new(Loaded { entry, contract, resources, grid_states, _module: module })))
     }
 
+    pub(crate) fn entry(&self) -> CUfunction {
+        self.0.entry
+    }
+
     /// The address of the grid barrier's state for launches on `stream`, if the kernel has one.
-    pub(crate) fn grid_state(&self, context: &Arc<Context>, stream: &CudaStream) -> Result<Option<u64>> {
+    fn grid_state(&self, context: &Arc<Context>, stream: &CudaStream) -> Result<Option<u64>> {
         if !self.0.contract.grid_barrier {
             return Ok(None);
         }
@@ -106,13 +110,11 @@ pub(crate) fn new_grid_state(context: &Arc<Context>) -> Result<CudaMemory> {
         .map_err(|status| failure("set up a grid barrier", status))
 }
 
-/// With `overlap`, a kernel that waits for its predecessor itself may start before that has finished.
+/// A kernel that waits for its predecessor itself may start before that has finished.
 pub(crate) fn launch(
-    context: &Context,
+    context: &Arc<Context>,
     stream: &CudaStream,
     launch: &Launch<CudaFunction>,
-    overlap: bool,
-    grid_state: Option<u64>,
 ) -> Result<()> {
     let (Loaded { entry, contract, .. }, grid) = (&*launch.function().0, launch.grid());
     if grid.contains(&0) {
@@ -137,24 +139,37 @@ pub(crate) fn launch(
         sharedMemBytes: contract.shared_bytes,
         hStream: stream.0.raw(),
         attrs: &mut attribute,
-        numAttrs: (contract.cooperative || (overlap && contract.dependent)).into(),
+        numAttrs: (contract.cooperative || contract.dependent).into(),
     };
+    let grid_state = launch.function().grid_state(context, stream)?;
+    if let Some(state) = grid_state {
+        // SAFETY: the state is as long as this, and lives as long as the function.
+        context.call("set up a grid barrier", || unsafe {
+            sys::cuMemsetD8Async(state, 0, Contract::GRID_STATE_BYTES, config.hStream)
+        })?;
+    }
+    // SAFETY: the launch has a value for each parameter of the contract, and the driver copies them at once.
+    with_parameters(context, launch, grid_state, |parameters| unsafe {
+        sys::cuLaunchKernelEx(&config, *entry, parameters, null_mut())
+    })
+}
+
+/// Makes a driver call that takes a pointer to each of the kernel's parameters. They last only for the call.
+pub(crate) fn with_parameters(
+    context: &Context,
+    launch: &Launch<CudaFunction>,
+    grid_state: Option<u64>,
+    call: impl FnOnce(*mut *mut c_void) -> CUresult,
+) -> Result<()> {
+    let contract = launch.function().contract();
     // The driver reads as many bytes as each parameter has, which are the word's low ones.
     let mut parameters: Vec<*mut c_void> =
         launch.words().iter().map(|word| (&raw const *word).cast_mut().cast()).collect();
     let encode = |map| tensor_map::encode(context, contract, map, launch.words());
     let mut maps = contract.tensor_maps.iter().map(encode).collect::<Result<Vec<_>>>()?;
     parameters.extend(maps.iter_mut().map(|map| (&raw mut *map).cast()));
-    if let Some(state) = grid_state.as_ref().filter(|_| contract.grid_barrier) {
-        // SAFETY: the state is as long as this, and lives as long as the function or the graph.
-        context.call("set up a grid barrier", || unsafe {
-            sys::cuMemsetD8Async(*state, 0, Contract::GRID_STATE_BYTES, config.hStream)
-        })?;
-        parameters.push((&raw const *state).cast_mut().cast());
-    }
-    let parameters = if parameters.is_empty() { null_mut() } else { parameters.as_mut_ptr() };
-    // SAFETY: the launch has a value for each parameter of the contract, and the driver copies them at once.
-    match context.status(|| unsafe { sys::cuLaunchKernelEx(&config, *entry, parameters, null_mut()) }) {
+    parameters.extend(grid_state.iter().map(|state| (&raw const *state).cast_mut().cast()));
+    match context.status(|| call(if parameters.is_empty() { null_mut() } else { parameters.as_mut_ptr() })) {
         CUresult::CUDA_SUCCESS => Ok(()),
         status => Err(failure(&format!("launch kernel `{}`", contract.name), status)),
     }

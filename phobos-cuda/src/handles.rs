@@ -1,14 +1,12 @@
 //! The driver objects that a [`Cuda`](crate::Cuda) hands out.
 
-use std::cell::Cell;
 use std::ffi::c_void;
-use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::slice;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdeviceptr, CUevent, CUgraphExec, CUresult, CUstream};
-use phobos_ir::device::{DeviceError, Memory, Region, Result};
+use cudarc::driver::sys::{self, CUdeviceptr, CUevent, CUresult, CUstream};
+use phobos_ir::device::{Memory, Region, Result};
 
 use crate::driver::{Context, Owned, failure};
 
@@ -111,46 +109,5 @@ impl CudaEvent {
         // SAFETY: the two calls are a pair.
         let event = unsafe { Owned::new(context, |raw| sys::cuEventCreate(raw, 0), sys::cuEventDestroy_v2) };
         event.map(Self).map_err(|status| failure("create an event", status))
-    }
-}
-
-/// Recorded launches.
-#[derive(Debug)]
-pub struct CudaGraph {
-    pub(crate) executable: Owned<CUgraphExec>,
-    /// Keeps the kernels loaded.
-    _functions: Vec<crate::CudaFunction>,
-    _grid_state: Option<CudaMemory>,
-    /// The driver does not lock graphs, so only one thread may use this at a time.
-    _not_sync: PhantomData<Cell<()>>,
-}
-
-impl CudaGraph {
-    /// Records the launches that `enqueue` makes on the stream that it is given.
-    pub(crate) fn capture(
-        context: &Arc<Context>,
-        functions: Vec<crate::CudaFunction>,
-        grid_state: Option<CudaMemory>,
-        enqueue: impl FnOnce(&CudaStream) -> Result<()>,
-    ) -> Result<Self> {
-        // A private stream in this mode leaves the host program's other threads free to use the driver.
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        let stream = CudaStream::new(context, 0)?;
-        let queue = stream.0.raw();
-        let failed = |status| -> DeviceError { failure("record a graph", status) };
-        // SAFETY: each handle is paired with its destructor. The capture is ended whatever `enqueue` returns.
-        unsafe {
-            context.call("record a graph", || sys::cuStreamBeginCapture_v2(queue, mode))?;
-            let enqueued = enqueue(&stream);
-            let graph = Owned::new(context, |raw| sys::cuStreamEndCapture(queue, raw), sys::cuGraphDestroy);
-            enqueued?;
-            let graph = graph.map_err(failed)?;
-            let instantiate = |raw| sys::cuGraphInstantiateWithFlags(raw, graph.raw(), 0);
-            let executable = Owned::new(context, instantiate, sys::cuGraphExecDestroy).map_err(failed)?;
-            // Otherwise the first replay would pay for this.
-            context.call("upload a graph", || sys::cuGraphUpload(executable.raw(), queue))?;
-            context.call("upload a graph", || sys::cuStreamSynchronize(queue))?;
-            Ok(Self { executable, _functions: functions, _grid_state: grid_state, _not_sync: PhantomData })
-        }
     }
 }

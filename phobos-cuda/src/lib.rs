@@ -11,6 +11,7 @@ mod driver;
 #[cfg(windows)]
 mod dxgi;
 mod function;
+mod graph;
 mod handles;
 mod module;
 mod staging;
@@ -19,5 +20,6 @@ mod tensor_map;
 pub use arena::Arena;
 pub use device::Cuda;
 pub use function::CudaFunction;
-pub use handles::{CudaEvent, CudaGraph, CudaMemory, CudaPinned, CudaStream};
+pub use graph::CudaGraph;
+pub use handles::{CudaEvent, CudaMemory, CudaPinned, CudaStream};
 pub use staging::Staging;

@@ -153,6 +153,32 @@ fn on_a_card_all_work_stays_in_the_hosts_context() {
     }
 }
 
+/// The driver refuses to synchronise a context while a stream of it is being captured, and spoils the capture.
+#[test]
+fn on_a_card_the_host_may_synchronise_while_graphs_are_recorded() {
+    if gpus() != [Device::Cuda(0)] {
+        return;
+    }
+    let (path, tokens) = (small("qwen35").save(), some_tokens(40, 1));
+    let score = || {
+        let model = Model::load_with(&path, &gpu()).unwrap();
+        (1..=20).map(|rows| model.session().score(&tokens, rows).unwrap()).collect::<Vec<_>>()
+    };
+    let (expected, mut context) = (score(), std::ptr::null_mut());
+    // SAFETY: the driver is loaded, and the context is retained for as long as it is current.
+    thread::scope(|scope| unsafe {
+        sys::cuDevicePrimaryCtxRetain(&mut context, 0).result().unwrap();
+        sys::cuCtxPushCurrent_v2(context).result().unwrap();
+        let guest = scope.spawn(score);
+        while !guest.is_finished() {
+            sys::cuCtxSynchronize().result().unwrap();
+        }
+        sys::cuCtxPopCurrent_v2(&mut context).result().unwrap();
+        sys::cuDevicePrimaryCtxRelease_v2(0).result().unwrap();
+        assert!(guest.join().unwrap() == expected);
+    });
+}
+
 /// The simulator refuses a kernel that is over the limit.
 fn check_under_the_limit(tiny: &Tiny, chip: Chip) {
     let (path, tokens) = (tiny.save(), some_tokens(36, 1));
