@@ -47,7 +47,7 @@ use self::plan::Plan;
 pub use self::requests::kernel_requests;
 use self::stages::head::{HEAD_ROWS, LOGITS};
 use self::weights::{Geometry, Uploader};
-use crate::backend::{Backend, Batch, Held, Output, PageId, Slice, SlotId, Want, cut};
+use crate::backend::{Backend, Batch, Held, Output, PageId, STEADY_ROWS, Slice, SlotId, Want, cut};
 use crate::graph::Graph;
 use crate::{Error, ExpertCache, LoadOptions, Memory, Result};
 
@@ -81,11 +81,17 @@ impl From<DeviceError> for Error {
     }
 }
 
+/// What is kept of a pass for its next time.
+enum Recording<D: Device> {
+    Body(Launches<D::Function>),
+    Graph(D::Graph),
+}
+
 struct Gpu<D: Device> {
-    /// The passes that have been seen, and their recordings.
-    recorded: HashMap<(Shape, Want), Option<D::Graph>>,
+    recorded: HashMap<(Shape, Want), Recording<D>>,
     /// In their place, if experts are offloaded.
     itineraries: HashMap<(Shape, Want), Arc<Itinerary<D::Function>>>,
+    latest_pass: Option<(Shape, Want)>,
     offload: Option<Offload<D>>,
     /// The most bytes to hold on the device.
     budget: usize,
@@ -113,6 +119,7 @@ impl<D: Device> Gpu<D> {
         let mut gpu = Gpu {
             recorded: HashMap::new(),
             itineraries: HashMap::new(),
+            latest_pass: None,
             offload: None,
             budget: limit,
             slicer: Slicer::new(),
@@ -211,7 +218,8 @@ impl<D: Device> Gpu<D> {
         Ok(launches.iter().try_for_each(|launch| self.device.launch(&self.stream, launch))?)
     }
 
-    /// Decode is recorded at once. Prompts come in many shapes, and are recorded when one recurs.
+    /// A small pass becomes a graph at once. Larger ones come in many shapes, as prompts end and sequences come
+    /// and go. A graph takes as long to make as such a pass to run, so it waits until one runs twice in a row.
     fn start_body(&mut self, shape: Shape, want: Want) -> Result<()> {
         if self.offload.is_some() {
             let pass = self.itinerary(shape, want)?;
@@ -221,21 +229,30 @@ impl<D: Device> Gpu<D> {
             self.device.synchronize(&self.stream)?;
             self.recorded.clear();
         }
-        match self.recorded.get(&(shape, want)) {
-            Some(Some(graph)) => Ok(self.device.replay(&self.stream, graph)?),
-            None if shape.stepped < shape.rows => {
-                self.recorded.insert((shape, want), None);
-                self.launch_all(&self.framed(shape, self.body(shape, want)?.all)?)
-            }
-            _ => self.record(shape, want).and_then(|()| self.start_body(shape, want)),
+        let pass = (shape, want);
+        if self.latest_pass.replace(pass) == Some(pass) || shape.rows <= STEADY_ROWS {
+            self.record(shape, want)?;
+        } else if !self.recorded.contains_key(&pass) {
+            self.recorded.insert(pass, Recording::Body(self.body(shape, want)?));
+        }
+        match &self.recorded[&pass] {
+            Recording::Body(body) => self.launch_all(&self.framed(shape, body.all.clone())?),
+            Recording::Graph(graph) => Ok(self.device.replay(&self.stream, graph)?),
         }
     }
 
+    /// Makes a graph of the pass, unless it has one.
     fn record(&mut self, shape: Shape, want: Want) -> Result<()> {
-        let launches = self.body(shape, want)?;
-        let launches = self.persistent.fuse(&self.device, &self.stream, &self.resident, launches)?;
+        if let Some(Recording::Graph(_)) = self.recorded.get(&(shape, want)) {
+            return Ok(());
+        }
+        let body = match self.recorded.remove(&(shape, want)) {
+            Some(Recording::Body(body)) => body,
+            _ => self.body(shape, want)?,
+        };
+        let launches = self.persistent.fuse(&self.device, &self.stream, &self.resident, body)?;
         let graph = self.device.record(&self.framed(shape, launches)?)?;
-        self.recorded.insert((shape, want), Some(graph));
+        self.recorded.insert((shape, want), Recording::Graph(graph));
         Ok(())
     }
 

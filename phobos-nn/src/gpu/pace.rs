@@ -167,9 +167,7 @@ impl<D: Device> Gpu<D> {
             _ if self.offload.is_some() => steps.extend(self.itinerary(shape, of_all)?.legs().map(Step::Leg)),
             Some(&whole) if whole <= left => {
                 // Recording takes the host's time, which must not be counted as the replay's.
-                if !self.recorded.contains_key(&(shape, of_all)) {
-                    self.record(shape, of_all)?;
-                }
+                self.record(shape, of_all)?;
                 steps.push_back(Step::Replay);
                 times.insert(Kind::Replay, whole);
             }
