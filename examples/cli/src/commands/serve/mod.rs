@@ -36,6 +36,8 @@ use crate::options::{self, Loading, With};
 /// Agents need more than the SDK's default context, but it must not crowd the weights off a small card.
 const CONTEXTS: [usize; 3] = [32_768, 16_384, 8192];
 const MOST_KV_BYTES: u64 = 2 << 30;
+/// Requests of a batch start and end together, and on one thread each would wait for the others.
+const HTTP_THREADS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -93,8 +95,11 @@ struct Server {
 impl Serve {
     pub fn run(self) -> Result<()> {
         let most = usize::from(self.parallel + self.queue);
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().max_blocking_threads(most).enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(HTTP_THREADS)
+            .max_blocking_threads(most)
+            .enable_all()
+            .build()?;
         // These come before the load, which takes long.
         let listener = runtime.block_on(TcpListener::bind(self.listen));
         let listener = listener.with_context(|| format!("cannot listen on {}", self.listen))?;
