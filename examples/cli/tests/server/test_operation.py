@@ -76,6 +76,7 @@ def test_prompts_are_recorded_on_request_and_never_logged(serve, model, tmp_path
 def test_the_queue_is_bounded_and_those_who_leave_give_up_their_places(serve):
     server = serve("--parallel", "1", "--queue", "1", *ROOMY)
     running = server.open(CHAT, ENDLESS)
+    wait_until(lambda: server.metric("generated_tokens") > 0)
     assert server.refusal(CHAT, {"messages": user("a" * 70_000), "stream": True})[0] == 400
     with server.open(CHAT, ENDLESS), server.open(CHAT, HI) as refused:
         assert (refused.status, refused.getheader("retry-after")) == (429, "1")
@@ -84,6 +85,7 @@ def test_the_queue_is_bounded_and_those_who_leave_give_up_their_places(serve):
     with server.open(CHAT, HI | {"stream": True}) as waiting:
         running.close()
         assert text_of(waiting) == "Hello world"
+    wait_until(lambda: "1 /v1/chat/completions disconnected" in server.log.read_text())
     assert server.metric("kv_held_tokens") == 0 and server.metric("time_to_first_token_seconds_count") == 2
 
 
