@@ -30,6 +30,7 @@ pub struct GenerateOptions {
     seed: Option<u64>,
     logprobs: Option<usize>,
     pub(crate) speculate: bool,
+    pub(crate) priority: i32,
     pub(crate) max_tokens: usize,
     pub(crate) stops: Vec<String>,
     pub(crate) tools: Vec<Tool>,
@@ -54,6 +55,7 @@ impl Default for GenerateOptions {
             seed: None,
             logprobs: None,
             speculate: false,
+            priority: 0,
             max_tokens: usize::MAX,
             stops: Vec::new(),
             tools: Vec::new(),
@@ -137,6 +139,13 @@ impl GenerateOptions {
     /// the same, and comes sooner if it quotes or edits its prompt. Off by default.
     pub fn speculate(mut self, enabled: bool) -> Self {
         self.speculate = enabled;
+        self
+    }
+
+    /// A reply goes before those of a lower priority, for the device's time and for room in the KV cache, so that
+    /// a character's line overtakes a prompt that is read in the background. The default is 0.
+    pub fn priority(mut self, priority: i32) -> Self {
+        self.priority = priority;
         self
     }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use sha2::{Digest, Sha256};
+
 use crate::chat::Prompt;
 use crate::engine::{Job, SequenceId};
 use crate::error::require;
@@ -158,6 +160,14 @@ impl Session {
     /// Forgets every token, and gives the session's part of the KV cache back.
     pub fn clear(&mut self) {
         self.truncate(0);
+    }
+
+    /// Under [`LoadOptions::share_prefixes`](crate::LoadOptions::share_prefixes), keeps this session apart from
+    /// all that have another salt: neither reuses what the other has read, so neither can tell what that was.
+    /// Give each user their own, before the session's first prompt. It starts empty, and a fork inherits it.
+    pub fn set_cache_salt(&mut self, salt: impl AsRef<[u8]>) {
+        let salt = salt.as_ref();
+        self.model.engine().set_salt(self.sequence, (!salt.is_empty()).then(|| Sha256::digest(salt).into()));
     }
 
     /// A second session that has read the same tokens. The two share the cache for those.

@@ -15,6 +15,8 @@ pub(crate) type SequenceId = u64;
 #[derive(Clone, Default)]
 pub(crate) struct Sequence {
     pub tokens: Vec<u32>,
+    /// The digest of its cache salt. Only sequences with equal salts share prefixes.
+    pub salt: Option<[u8; 32]>,
     /// The positions that the pages and the slot cover. It lags the tokens until they are read, and leads
     /// them by one while a row's token is known only to the device.
     pub computed: usize,
@@ -169,7 +171,8 @@ impl Cache {
         self.leftovers.drain(..).for_each(|id| _ = self.sequences.remove(&id));
         (self.pages, self.slots) = (Pool::new(self.pages.size()), Pool::new(self.slots.size()));
         for sequence in self.sequences.values_mut() {
-            *sequence = Sequence { tokens: std::mem::take(&mut sequence.tokens), ..Sequence::default() };
+            let tokens = std::mem::take(&mut sequence.tokens);
+            *sequence = Sequence { tokens, salt: sequence.salt, ..Sequence::default() };
         }
     }
 

@@ -240,6 +240,10 @@ impl Engine {
         self.shared.lock().schedule.cache.open(None)
     }
 
+    pub fn set_salt(&self, id: SequenceId, salt: Option<[u8; 32]>) {
+        self.shared.lock().schedule.cache.get_mut(id).salt = salt;
+    }
+
     pub fn fork(&self, origin: SequenceId) -> SequenceId {
         self.shared.lock().schedule.fork(origin)
     }

@@ -13,7 +13,9 @@ impl Cache {
     /// The sequence that has computed the most of `prompt`, unless that is `own`.
     pub(super) fn better_origin(&self, own: SequenceId, prompt: &[u32]) -> Option<SequenceId> {
         let reach = |sequence: &Sequence| self.reach(sequence, common_length(&sequence.tokens, prompt));
-        let candidates = self.sequences.iter().filter(|_| self.shares_prefixes);
+        let salt = self[own].salt;
+        let candidates =
+            self.sequences.iter().filter(|(_, other)| self.shares_prefixes && other.salt == salt);
         let (&best, _) = candidates.max_by_key(|&(&id, sequence)| (reach(sequence), id == own))?;
         (best != own).then_some(best)
     }
@@ -35,7 +37,9 @@ impl Cache {
         let covers = |long: &Sequence, short: &Sequence| {
             self.reach(long, common_length(&long.tokens, &short.tokens[..short.computed])) == short.computed
         };
-        let (new, olds) = (&self[id], self.leftovers.iter().map(|&old| (old, &self[old])));
+        let new = &self[id];
+        let olds =
+            self.leftovers.iter().map(|&old| (old, &self[old])).filter(|(_, old)| old.salt == new.salt);
         let redundant: Vec<SequenceId> = if olds.clone().any(|(_, old)| covers(old, new) && !covers(new, old))
         {
             vec![id]
