@@ -111,6 +111,8 @@ kernel prefill(
         const BYTES = 16 * (HEADS + WARPGROUP - SKIPPED)
         await_stage(empty, parity ^ 1)
         if elect() {
+          // Orders the loads from `ws` before the copy over them. Here it holds up no warp that multiplies.
+          fence_async()
           mbarrier_arrive(full[stage], 2 * TOKENS * STEP + 2 * BYTES)
           for<unroll> half in range(0, 2) {
             let lines = W[place / across, half, panel, step * WARPGROUP + SKIPPED]

@@ -122,6 +122,7 @@ kernel bulk_ring(from: tensor<u32>[2, 6, 2, 64], to: tensor<u32>[2, 64]) {
     let slot = step % 2
     while !mbarrier_try_wait(full[slot], step / 2 % 2) {}
     total = total * 3 + ring[slot, 0, ctx.thread] - ring[slot, 1, ctx.thread]
+    fence_async()
     mbarrier_arrive(empty[slot])
   }
   to[ctx.block.x, ctx.thread] = total

@@ -122,7 +122,7 @@ pub enum Op {
     /// Waits until at most this many of the thread's groups are still reading shared memory. A block must not
     /// end before all have finished.
     StoreBoxWait(u32),
-    /// Makes this thread's writes to shared memory visible to bulk copies, boxes and `Wgmma`.
+    /// `fence.proxy.async`: orders earlier reads and writes of shared memory before bulk copies, boxes and `Wgmma`.
     FenceAsync,
 
     /// `offset -> u32..`: `ldmatrix` of one, two or four 8 x 8 matrices of 16-bit elements.

@@ -183,7 +183,10 @@ impl Turn<'_, '_> {
         let cause = match hazard {
             Hazard::Race => format!("race: {what}"),
             Hazard::NotReadOnly => format!("{what} as read-only, but it is written while the kernel runs"),
-            Hazard::Unfenced => format!("{what} with no async fence since an ordinary write"),
+            Hazard::Unfenced => {
+                let access = if earlier.wrote { "write" } else { "read" };
+                format!("{what} with no async fence since an ordinary {access}")
+            }
         };
         Box::new(Fault { earlier: Some((hazard, earlier)), ..*target.fault(at, by.lanes, cause) })
     }

@@ -39,6 +39,12 @@ impl Via {
     pub fn is_strong(self) -> bool {
         matches!(self, Via::Ordered | Via::Atomic)
     }
+
+    /// Whether the PTX manual puts this access in the async proxy. The others are in the generic proxy.
+    #[inline]
+    pub fn is_async_proxy(self) -> bool {
+        matches!(self, Via::BulkCopy | Via::Wgmma)
+    }
 }
 
 /// One access, or the same access by several lanes. With no lanes it stands for none.
@@ -158,7 +164,7 @@ pub(super) struct Clock {
     fenced: GridTimes,
     /// What relaxed reads have found released, for a later fence to acquire.
     observed: GridTimes,
-    /// What `FenceAsync` has made visible to bulk copies and `wgmma`.
+    /// What `FenceAsync` has ordered before bulk copies and `wgmma`.
     proxied: Times,
     /// Whether this comes after a `WaitForPrevious`.
     pub waited: bool,
@@ -278,9 +284,14 @@ impl View {
         self.clocks(lanes & self.some_lanes != 0)
     }
 
-    /// Whether a `FenceAsync` lies between a write to shared memory and `lanes`.
+    /// The lanes of `stamp` with no `FenceAsync` between their access to shared memory and `lanes`.
+    pub fn unproxied(&self, stamp: &Stamp, lanes: Mask) -> Mask {
+        self.clocks_of(lanes).fold(stamp.lanes, |left, clock| left & !clock.proxied.known_lanes(stamp))
+    }
+
+    /// Whether a `FenceAsync` lies between `lanes` and any of the lanes that made a write, which all stored the same.
     pub fn is_proxied(&self, write: &Stamp, lanes: Mask) -> bool {
-        self.clocks_of(lanes).any(|clock| clock.proxied.known_lanes(write) & write.lanes != 0)
+        self.unproxied(write, lanes) != write.lanes
     }
 
     pub fn has_waited(&self, lanes: Mask) -> bool {

@@ -27,7 +27,8 @@ pub(super) enum Hazard {
     Race,
     /// A read-only load meets data that was written while its kernel may have been running.
     NotReadOnly,
-    /// A bulk copy or `wgmma` meets an ordinary write with no `FenceAsync` in between.
+    /// A bulk copy or `wgmma` meets an ordinary write, or a bulk copy overwrites what an ordinary access read,
+    /// with no `FenceAsync` in between.
     Unfenced,
 }
 
@@ -57,11 +58,16 @@ impl Accessor<'_> {
 
     #[inline(always)]
     fn check_proxy(&self, write: &Stamp, shared: bool) -> Checked {
-        let crosses = matches!(self.stamp.via, Via::BulkCopy | Via::Wgmma) && write.via != Via::BulkCopy;
-        if crosses && shared && write.lanes != 0 && !self.view.is_proxied(write, self.lanes) {
+        if self.crosses_proxies(write, shared) && !self.view.is_proxied(write, self.lanes) {
             return Err((Hazard::Unfenced, *write));
         }
         Ok(())
+    }
+
+    /// Whether this access is in the async proxy, and an earlier one to shared memory was in the generic proxy.
+    #[inline(always)]
+    fn crosses_proxies(&self, earlier: &Stamp, shared: bool) -> bool {
+        self.stamp.via.is_async_proxy() && shared && earlier.lanes != 0 && !earlier.via.is_async_proxy()
     }
 
     /// Ranks earlier accesses by how much it takes to order them.
@@ -151,6 +157,13 @@ impl Cell<'_> {
             }
         }
         by.check_proxy(&earlier, shared)?;
+        // An mbarrier does not hold a bulk copy back until earlier loads have finished.
+        for other in self.others.iter().filter(|other| by.crosses_proxies(other, shared)) {
+            let lanes = by.view.unproxied(other, by.lanes);
+            if lanes != 0 {
+                return Err((Hazard::Unfenced, Stamp { lanes, ..*other }));
+            }
+        }
         // The next strong write need not follow this one, so it must meet the plain accesses itself.
         let strong = by.stamp.via.is_strong();
         for other in self.others.iter_mut().filter(|other| !strong || other.via.is_strong()) {

@@ -355,13 +355,14 @@ fn ring(bug: &str, lines: &[&str]) -> Case {
           } else {
             while !mbarrier_try_wait(full[slot], phase) { } // acquire
             total += slots[slot, t] // read
+            if !NO_READ_FENCE && (ctx.lane < 31 || !ONE_LANE_UNFENCED) { fence_async() }
             if !NO_SYNC { sync_warp() }
             if ctx.lane == 0 { mbarrier_arrive(empty[slot]) }
           }
         }
         if t < 64 { y[t] = total }"
         .replace(bug, "BUG");
-    for other in ["NO_FENCE", "TOO_MANY_BYTES", "NO_SYNC"] {
+    for other in ["NO_FENCE", "NO_READ_FENCE", "ONE_LANE_UNFENCED", "TOO_MANY_BYTES", "NO_SYNC"] {
         body = body.replace(other, "false");
     }
     for line in lines {
@@ -373,6 +374,9 @@ fn ring(bug: &str, lines: &[&str]) -> Case {
 #[test]
 fn a_ring_of_bulk_copies() {
     ring("NO_FENCE", &["init", "copy"]).or_fails("no async fence");
+    for bug in ["NO_READ_FENCE", "ONE_LANE_UNFENCED"] {
+        ring(bug, &["read", "copy"]).or_fails("no async fence since an ordinary read");
+    }
     ring("NO_SYNC", &["read", "copy"]).or_fails("race");
     ring("TOO_MANY_BYTES", &["reclaim", "acquire"]).or_fails("0 of 1 arrivals and 16 bytes to come");
 }
@@ -402,6 +406,35 @@ fn bulk_copies_land_at_their_wait() {
     bulk_copy("", "if !BUG { wait(full, 0); y[t] = s[t] }").or_fails("ends without waiting");
     let overwritten = "s[t] = -1 // !\nif !BUG { fence_async() }";
     bulk_copy(overwritten, "wait(full, 0); y[t] = s[t]").or_fails("no async fence");
+}
+
+#[test]
+fn every_kind_of_load_needs_a_fence_before_a_copy_over_it() {
+    let loads = ["s[t]", "load<relaxed>(s[t])", "load_matrix(s[4 * (t % 8)], 1)[0]"];
+    let copies = ["copy_bulk(s[0], x[0], 128, full[0])", "load_box(s[0 :+ 32], x, [0], full[0])"];
+    // The fence may stand in the readers, or in the thread that copies once it has waited for them.
+    let fences = ["if !BUG { fence_async() }; barrier()", "barrier(); if !BUG && t == 0 { fence_async() }"];
+    for load in loads {
+        for (copy, fence) in copies.into_iter().flat_map(|copy| fences.map(|fence| (copy, fence))) {
+            let body = format!(
+                "shared s: tensor<i32>[256]
+                shared full: tensor<u64>[1]
+                if t == 0 {{ mbarrier_init(full[0], 1) }}
+                s[t] = 0
+                fence_async()
+                barrier()
+                let old = {load} // !
+                {fence}
+                if t == 0 {{
+                  mbarrier_arrive(full[0], 128)
+                  {copy} // !
+                }}
+                wait(full, 0)
+                y[t] = s[t] + old"
+            );
+            kernel(32, &body).gives(0..32).or_fails("no async fence since an ordinary read");
+        }
+    }
 }
 
 #[test]

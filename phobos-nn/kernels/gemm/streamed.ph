@@ -76,6 +76,9 @@ fn run(TILE_ROWS: int, narrowed: tensor<f16>[_, _, STEP], each_job: fn, finish: 
     for<unroll 1> unit in range(first_unit(job), end_unit(job)) {
       await_phase(slots.full[slot.slot], slot.parity, failed)
       let packed = load_unit(FORMAT, weights[slot.slot, ctx.warp], streamed = false)
+      // An arrival does not wait for loads from the slot, and the next bulk copy into it could overtake them.
+      // `inputs` needs no such fence: `wgmma` reads in the async proxy, in which bulk copies write.
+      fence_async()
       sync_warp()
       if ctx.lane == 0 { mbarrier_arrive(slots.empty[slot.slot]) }
       slot = advanced(slot, 1, SLOTS)

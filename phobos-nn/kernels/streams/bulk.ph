@@ -74,6 +74,8 @@ fn open(source: Source, space: tensor<u32>[_]) -> Stream {
   fn next(turn: i32, span_words: int, use: fn) {
     await_phase(full[reading.slot], reading.parity, source.failed)
     use(ring[reading.slot, ctx.warp % source.crew * span_words :+ span_words], false)
+    // An arrival does not wait for loads from the slot, and the next bulk copy into it could overtake them.
+    fence_async()
     sync_warp()
     if elect() { mbarrier_arrive(empty[reading.slot]) }
     reading = advanced(reading, CREWS, SLOTS)

@@ -10,7 +10,7 @@
 //!     wait until its slot is full
 //!     the body
 //!     arrive at the slot's `empty`
-//!     the last warp waits for the others to arrive, and fills the slot for round + n
+//!     the last warp waits for the others to arrive, fences, and fills the slot for round + n
 //! ```
 //!
 //! If all the body's products are sums into variables that it leaves alone otherwise, they run on into the
@@ -198,6 +198,8 @@ impl<'k> Lowering<'k> {
             let previous = this.b.binary_int(Binary::Xor, turn.parity, 1);
             this.wait_for_phase(turn.empty, previous);
             this.in_one_lane(|this| {
+                // Orders the slot's readers before the copies, whichever proxy they read in.
+                this.b.effect(Op::FenceAsync, &[]);
                 let bytes = ring.operands.iter().fold(this.int(0), |bytes, (boxed, buffers)| {
                     let more = this.b.binary_int(Binary::Add, bytes, box_bytes(buffers).into());
                     let has_map = this.has_map(boxed);
