@@ -6,8 +6,6 @@ use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use crate::{Error, Result};
-
 #[derive(Clone)]
 pub(crate) struct Bytes {
     store: Arc<Store>,
@@ -23,11 +21,9 @@ enum Store {
 }
 
 impl Bytes {
-    pub(crate) fn map(path: &Path) -> Result<Self> {
-        let map = open_regular(path)
-            // SAFETY: the map is only read. `ModelFile::open` states that the file must not change while open.
-            .and_then(|file| unsafe { memmap2::Mmap::map(&file) })
-            .map_err(|cause| Error::io(path, cause))?;
+    pub(crate) fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the map is only read, and readers notice a change to the file through its `Watch`.
+        let map = unsafe { memmap2::Mmap::map(file) }?;
         Ok(Self { range: 0..map.len(), store: Arc::new(Store::Mapped(map)) })
     }
 
@@ -35,17 +31,15 @@ impl Bytes {
         Self { range: 0..buffer.as_ref().len(), store: Arc::new(Store::Given(Box::new(buffer))) }
     }
 
-    /// `len` bytes, written now by `fill`.
-    pub(crate) fn filled(len: usize, fill: impl FnOnce(&mut [u8])) -> Self {
-        Self { store: Arc::new(Store::Owned(words(len, fill))), range: 0..len }
+    /// `len` bytes, written now by `fill`, if there is memory for them.
+    pub(crate) fn filled(len: usize, fill: impl FnOnce(&mut [u8])) -> Option<Self> {
+        Some(Self { store: Arc::new(Store::Owned(words(len, fill)?())), range: 0..len })
     }
 
-    /// `len` bytes, written by `fill` when they are first read.
-    pub(crate) fn lazy(len: usize, fill: impl FnOnce(&mut [u8]) + Send + 'static) -> Self {
-        Self {
-            store: Arc::new(Store::Lazy(LazyLock::new(Box::new(move || words(len, fill))))),
-            range: 0..len,
-        }
+    /// `len` bytes, written by `fill` when they are first read. They are allocated now, since a read cannot
+    /// fail, but their pages stay untouched.
+    pub(crate) fn lazy(len: usize, fill: impl FnOnce(&mut [u8]) + Send + 'static) -> Option<Self> {
+        Some(Self { store: Arc::new(Store::Lazy(LazyLock::new(Box::new(words(len, fill)?)))), range: 0..len })
     }
 
     /// The length, which unlike the slice's does not compute lazy bytes.
@@ -71,11 +65,11 @@ impl Bytes {
     }
 
     /// The same bytes at a multiple of four, copied only if they are not there already.
-    pub(crate) fn aligned(self) -> Self {
+    pub(crate) fn aligned(self) -> Option<Self> {
         let base =
             if let Store::Given(buffer) = &*self.store { (**buffer).as_ref().as_ptr().addr() } else { 0 };
         if (base + self.range.start).is_multiple_of(align_of::<u32>()) {
-            return self;
+            return Some(self);
         }
         Self::lazy(self.len(), move |out| out.copy_from_slice(&self))
     }
@@ -95,14 +89,17 @@ impl Deref for Bytes {
     }
 }
 
-fn words(len: usize, fill: impl FnOnce(&mut [u8])) -> Vec<u32> {
-    let mut words = vec![0; len.div_ceil(size_of::<u32>())];
-    fill(&mut bytemuck::cast_slice_mut(&mut words)[..len]);
-    words
+/// Allocates `len` bytes, and returns the function that fills them.
+fn words(len: usize, fill: impl FnOnce(&mut [u8])) -> Option<impl FnOnce() -> Vec<u32>> {
+    let mut words: Vec<u32> = bytemuck::try_zeroed_vec(len.div_ceil(size_of::<u32>())).ok()?;
+    Some(move || {
+        fill(&mut bytemuck::cast_slice_mut(&mut words)[..len]);
+        words
+    })
 }
 
 /// Looks before opening, since opening a named pipe would wait for a writer.
-fn open_regular(path: &Path) -> io::Result<File> {
+pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
     if !path.metadata()?.is_file() {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
     }

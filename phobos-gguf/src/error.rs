@@ -8,7 +8,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The file could not be read or written.
+    /// The file could not be read or written, or there is no memory for it ([`io::ErrorKind::OutOfMemory`]).
     #[error("{}: {cause}", path.display())]
     #[non_exhaustive]
     Io {
@@ -49,6 +49,14 @@ pub enum Error {
 impl Error {
     pub(crate) fn io(path: &Path, cause: io::Error) -> Self {
         Self::Io { path: path.into(), cause }
+    }
+
+    /// Names the file in an error about one of its tensors.
+    pub(crate) fn in_file(self, path: &Path) -> Self {
+        match &self {
+            Self::Io { cause, .. } => Self::io(path, io::Error::new(cause.kind(), self.to_string())),
+            _ => Self::invalid(path, self),
+        }
     }
 
     pub(crate) fn invalid(path: &Path, cause: impl ToString) -> Self {

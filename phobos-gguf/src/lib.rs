@@ -16,20 +16,25 @@
 
 #![warn(missing_docs)]
 
+mod atomic;
 mod bytes;
 mod error;
 mod folder;
 mod format;
 mod gguf;
+mod memory;
 mod model_file;
 mod tensor;
 mod tokenizer;
 mod value;
+mod watch;
 
+pub use atomic::AtomicFile;
 pub use error::{Error, Result};
 pub use format::Format;
-pub use gguf::{Writer, shard_names};
+pub use gguf::{Writer, peek_value, shard_names};
 pub use model_file::ModelFile;
 pub use tensor::Tensor;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{EncodeError, Tokenizer};
 pub use value::{Array, FromValue, Value};
+pub use watch::{FileIdentity, ReadGuard, Watch};

@@ -3,6 +3,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use crate::bytes::Bytes;
+use crate::memory::out_of_memory;
 use crate::{Error, Format, Result};
 
 /// GGUF's limit on a tensor's dimensions.
@@ -27,7 +28,8 @@ impl Tensor {
     /// A tensor of the given blocks, which must fill `shape` exactly.
     pub fn new(name: &str, shape: &[usize], format: Format, bytes: impl AsRef<[u8]>) -> Result<Self> {
         let bytes = bytes.as_ref();
-        Self::from_bytes(name, shape, format, Bytes::filled(bytes.len(), |out| out.copy_from_slice(bytes)))
+        let copy = Bytes::filled(bytes.len(), |out| out.copy_from_slice(bytes));
+        Self::from_bytes(name, shape, format, copy.ok_or_else(|| no_memory(name, bytes.len()))?)
     }
 
     /// An F32 tensor with a copy of `weights`, which must fill `shape`.
@@ -50,7 +52,8 @@ impl Tensor {
                 format!("{shape:?} of {format} takes {needed} bytes, not {}", bytes.len()),
             ));
         }
-        Ok(Self { name: name.into(), shape: shape.into(), format, bytes: bytes.aligned() })
+        let bytes = bytes.aligned().ok_or_else(|| no_memory(name, needed))?;
+        Ok(Self { name: name.into(), shape: shape.into(), format, bytes })
     }
 
     /// The size of such a tensor, once its shape has been found valid.
@@ -143,7 +146,8 @@ impl Tensor {
         let encode = (format.encoder())
             .ok_or_else(|| refuse(&self.name, format!("{format} can be read, but not quantised to")))?;
         let chunk_bytes = |format: Format| CONVERSION_CHUNK / format.block_weights() * format.block_bytes();
-        let bytes = Bytes::filled(Self::byte_len_of(&self.name, &self.shape, format)?, |out| {
+        let len = Self::byte_len_of(&self.name, &self.shape, format)?;
+        let bytes = Bytes::filled(len, |out| {
             let chunks =
                 self.bytes().chunks(chunk_bytes(self.format)).zip(out.chunks_mut(chunk_bytes(format)));
             for_each_in_parallel(chunks, |(from, to)| {
@@ -152,7 +156,7 @@ impl Tensor {
                 encode(&weights, to);
             });
         });
-        Ok(Self { format, bytes, ..self.clone() })
+        Ok(Self { format, bytes: bytes.ok_or_else(|| no_memory(&self.name, len))?, ..self.clone() })
     }
 }
 
@@ -164,6 +168,10 @@ impl fmt::Debug for Tensor {
 
 fn refuse(name: &str, cause: String) -> Error {
     Error::Tensor { name: name.into(), cause }
+}
+
+pub(crate) fn no_memory(name: &str, bytes: usize) -> Error {
+    out_of_memory(format!("tensor `{name}`").as_ref(), bytes)
 }
 
 fn for_each_in_parallel<T>(jobs: impl ExactSizeIterator<Item = T> + Send, run: impl Fn(T) + Sync) {

@@ -3,6 +3,7 @@
 use std::f32::consts::TAU;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::Folder;
 use crate::model_file::Metadata;
@@ -29,6 +30,10 @@ pub(super) struct Config {
     max_position_embeddings: Option<u32>,
     rms_norm_eps: Option<f32>,
     hidden_act: Option<String>,
+    is_causal: Option<bool>,
+    rope_interleaved: Option<bool>,
+    partial_rotary_factor: Option<f32>,
+    quantization_config: Option<IgnoredAny>,
     rope_theta: Option<f32>,
     rope_scaling: Option<Rope>,
     /// Where `transformers` 5 keeps both of the above.
@@ -45,6 +50,7 @@ struct Rope {
     #[serde(rename = "type")]
     older_type: Option<String>,
     rope_theta: Option<f32>,
+    partial_rotary_factor: Option<f32>,
     factor: Option<f32>,
     low_freq_factor: Option<f32>,
     high_freq_factor: Option<f32>,
@@ -79,6 +85,17 @@ impl Config {
         if let Some(activation) = config.hidden_act.as_ref().filter(|name| *name != "silu") {
             let cause = format!("the activation `{activation}` is not supported (supported: silu)");
             return Err(Error::unsupported(&path, cause));
+        }
+        let rotated =
+            config.rope().and_then(|rope| rope.partial_rotary_factor).or(config.partial_rotary_factor);
+        let unsupported = [
+            ("is_causal", config.is_causal == Some(false)),
+            ("rope_interleaved", config.rope_interleaved == Some(true)),
+            ("partial_rotary_factor", rotated.is_some_and(|share| share != 1.0)),
+            ("quantization_config", config.quantization_config.is_some()),
+        ];
+        if let Some((name, _)) = unsupported.iter().find(|(_, is_set)| *is_set) {
+            return Err(Error::unsupported(&path, format!("this setting of `{name}` is not supported")));
         }
         if config.num_attention_heads == 0 || config.kv_heads() == 0 {
             return Err(Error::invalid(&path, "`num_attention_heads` and `num_key_value_heads` cannot be 0"));

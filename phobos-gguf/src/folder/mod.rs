@@ -1,17 +1,18 @@
 //! Presents a Hugging Face folder as the GGUF that llama.cpp's converter would make of it.
 
 mod config;
+mod templates;
 mod vocabulary;
 mod weights;
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::bytes::Bytes;
+use crate::bytes::open_regular;
 use crate::model_file::Metadata;
-use crate::{Error, ModelFile, Result};
+use crate::{Error, ModelFile, Result, memory};
 
 /// The limit on each JSON or template file. The largest vocabularies take about 35 MB.
 const MAX_TEXT_BYTES: usize = 1 << 28;
@@ -22,9 +23,17 @@ pub(crate) fn open(path: &Path) -> Result<ModelFile> {
     let mut metadata = Metadata::new();
     config.describe(&folder, &mut metadata);
     vocabulary::describe(&folder, &config, &mut metadata)?;
-    let mut tensors = weights::read(&folder, &config)?;
+    let (mut tensors, watch) = weights::read(&folder, &config)?;
     tensors.extend(config.rope_divisors(&folder)?);
-    ModelFile::new(path, metadata, tensors)
+    ModelFile::new(path, metadata, tensors, watch)
+}
+
+/// Fails unless there is memory to parse `json`, and to make metadata of it.
+fn check_json_memory(path: &Path, json: &[u8]) -> Result<()> {
+    /// More than a value takes, with its share of tables that grow by doubling.
+    const VALUE_BYTES: usize = 384;
+    let values = json.iter().filter(|byte| b",[{".contains(byte)).count();
+    memory::check_available(path, 3 * json.len() + values * VALUE_BYTES)
 }
 
 struct Folder<'a>(&'a Path);
@@ -37,16 +46,22 @@ impl Folder<'_> {
     /// A text file that may be absent, without its byte-order mark.
     fn text(&self, name: &str) -> Result<Option<String>> {
         let path = self.path(name);
-        let bytes = match Bytes::map(&path) {
-            Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => return Ok(None),
-            result => result?,
+        let failed = |cause| Error::io(&path, cause);
+        let file = match open_regular(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            result => result.map_err(failed)?,
         };
-        if bytes.len() > MAX_TEXT_BYTES {
+        let len = file.metadata().map_err(failed)?.len();
+        if len > MAX_TEXT_BYTES as u64 {
             return Err(Error::invalid(
                 &path,
                 format!("the file is over the limit of {MAX_TEXT_BYTES} bytes"),
             ));
         }
+        // The bytes, the text, and the copies that a template's reader makes.
+        memory::check_available(&path, 4 * len as usize)?;
+        let mut bytes = Vec::with_capacity(len as usize);
+        file.take(len).read_to_end(&mut bytes).map_err(failed)?;
         let text =
             str::from_utf8(&bytes).map_err(|cause| Error::invalid(&path, format!("not UTF-8: {cause}")))?;
         Ok(Some(text.trim_start_matches('\u{FEFF}').into()))
@@ -54,6 +69,7 @@ impl Folder<'_> {
 
     fn optional_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parse = |text: String| {
+            check_json_memory(&self.path(name), text.as_bytes())?;
             serde_json::from_str(&text).map_err(|cause| {
                 let kind = if cause.is_data() { "" } else { "not valid JSON: " };
                 Error::invalid(&self.path(name), format!("{kind}{cause}"))

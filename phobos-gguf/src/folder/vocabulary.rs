@@ -5,15 +5,17 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::Folder;
 use super::config::{Config, TokenIds};
+use super::{Folder, templates};
 use crate::model_file::Metadata;
 use crate::tokenizer::pre::{DIGIT, GPT2, PRE_TOKENIZERS, PreTokenizer};
 use crate::tokenizer::token_type;
-use crate::{Error, Result, Value};
+use crate::{Error, Result, Value, memory};
 
 const FILE: &str = "tokenizer.json";
 const MAX_TOKENS: usize = 1 << 22;
+/// More than a short token takes while it is listed.
+const TOKEN_BYTES: usize = 128;
 
 #[derive(Deserialize)]
 struct Definition {
@@ -65,11 +67,15 @@ enum Merge {
 #[derive(Default, Deserialize)]
 struct Generation {
     eos_token_id: Option<TokenIds>,
+    do_sample: Option<bool>,
     temperature: Option<f32>,
     top_k: Option<i32>,
     top_p: Option<f32>,
     min_p: Option<f32>,
+    #[serde(alias = "penalty_repeat")]
     repetition_penalty: Option<f32>,
+    penalty_last_n: Option<i32>,
+    suppress_tokens: Option<Vec<i32>>,
 }
 
 pub(super) fn describe(folder: &Folder<'_>, config: &Config, metadata: &mut Metadata) -> Result<()> {
@@ -79,6 +85,8 @@ pub(super) fn describe(folder: &Folder<'_>, config: &Config, metadata: &mut Meta
     let generation: Generation = folder.optional_json("generation_config.json")?.unwrap_or_default();
 
     let pre = recognise(&definition).map_err(|cause| Error::unsupported(&path, cause))?;
+    // Rows that no token has are given one.
+    memory::check_available(&path, (config.vocab_size as usize).min(MAX_TOKENS) * TOKEN_BYTES)?;
     let (tokens, types) = list_tokens(&definition, config).map_err(|cause| Error::invalid(&path, cause))?;
 
     // The tokenizer's own settings name a special token by its text; the model's give ids.
@@ -92,18 +100,24 @@ pub(super) fn describe(folder: &Folder<'_>, config: &Config, metadata: &mut Meta
     let mut ends: Vec<u32> = end_lists.into_iter().flatten().flat_map(TokenIds::as_slice).copied().collect();
     ends.sort_unstable();
     ends.dedup();
-    let add_bos = steps(&definition.post_processor, "processors")
-        .iter()
-        .any(|step| step["single"][0]["SpecialToken"].is_object())
-        || settings["add_bos_token"] == true;
+    let adds = |key: &str, place: fn(&[Json]) -> Option<&Json>| {
+        let templates = steps(&definition.post_processor, "processors").iter();
+        let mut pieces = templates.filter_map(|step| place(step["single"].as_array()?));
+        pieces.any(|piece| piece["SpecialToken"].is_object()) || settings[key] == true
+    };
+    let add_bos = adds("add_bos_token", <[_]>::first);
+    let add_eos = adds("add_eos_token", |pieces| pieces.get(1..)?.last());
     let merges = definition.model.merges.into_iter().map(|merge| match merge {
         Merge::Joined(merge) => merge,
         Merge::Pair(left, right) => format!("{left} {right}"),
     });
 
+    let is_nfc = !steps(&definition.normalizer, "normalizers").is_empty();
+    let temperature = if generation.do_sample == Some(false) { Some(0.0) } else { generation.temperature };
+
     let keys: [(&str, Option<Value>); _] = [
         ("tokenizer.ggml.model", Some("gpt2".into())),
-        ("tokenizer.ggml.pre", Some(pre.names[0].into())),
+        ("tokenizer.ggml.pre", Some(pre.name().into())),
         ("tokenizer.ggml.tokens", Some(tokens.into())),
         ("tokenizer.ggml.token_type", Some(types.into())),
         ("tokenizer.ggml.merges", Some(merges.collect::<Vec<_>>().into())),
@@ -111,15 +125,18 @@ pub(super) fn describe(folder: &Folder<'_>, config: &Config, metadata: &mut Meta
         ("tokenizer.ggml.eos_token_id", eos.map(Value::from)),
         ("tokenizer.ggml.eos_token_ids", Some(ends.into())),
         ("tokenizer.ggml.add_bos_token", Some(add_bos.into())),
-        ("tokenizer.chat_template", chat_template(folder, &settings)?.map(Value::from)),
-        ("general.sampling.temp", generation.temperature.map(Value::from)),
+        ("tokenizer.ggml.add_eos_token", add_eos.then_some(true.into())),
+        ("tokenizer.ggml.normalizer.nfc", is_nfc.then_some(true.into())),
+        ("tokenizer.ggml.suppress_tokens", generation.suppress_tokens.map(Value::from)),
+        ("general.sampling.temp", temperature.map(Value::from)),
         ("general.sampling.top_k", generation.top_k.map(Value::from)),
         ("general.sampling.top_p", generation.top_p.map(Value::from)),
         ("general.sampling.min_p", generation.min_p.map(Value::from)),
         ("general.sampling.penalty_repeat", generation.repetition_penalty.map(Value::from)),
+        ("general.sampling.penalty_last_n", generation.penalty_last_n.map(Value::from)),
     ];
     metadata.extend(keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
-    Ok(())
+    templates::describe(folder, &settings, metadata)
 }
 
 /// The steps of one stage of the pipeline, which is absent, a single step or a `Sequence` of them.
@@ -137,7 +154,6 @@ fn recognise(definition: &Definition) -> Result<&'static PreTokenizer, String> {
     if kind != "BPE" {
         return Err(format!("the tokenizer model `{kind}` is not supported (supported: byte-level BPE)"));
     }
-    // NFC passes, and is not applied: GGUF has no key for it, and nearly all text is composed already.
     if let Some(step) = steps(&definition.normalizer, "normalizers").iter().find(|step| step["type"] != "NFC")
     {
         return Err(format!("the normalizer {step} is not supported"));
@@ -191,17 +207,4 @@ fn list_tokens(definition: &Definition, config: &Config) -> Result<(Vec<String>,
     }
     let unused = |id| (format!("[PAD{id}]"), token_type::UNUSED);
     Ok(entries.into_iter().enumerate().map(|(id, entry)| entry.unwrap_or_else(|| unused(id))).unzip())
-}
-
-fn chat_template(folder: &Folder<'_>, settings: &Json) -> Result<Option<String>> {
-    if let Some(template) = folder.text("chat_template.jinja")? {
-        return Ok(Some(template.replace("\r\n", "\n")));
-    }
-    let template = match &settings["chat_template"] {
-        Json::Array(named) => {
-            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-        }
-        only => Some(only),
-    };
-    Ok(template.and_then(Json::as_str).map(str::to_owned))
 }

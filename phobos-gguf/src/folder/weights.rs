@@ -6,10 +6,11 @@ use std::path::Path;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
-use super::Folder;
 use super::config::Config;
+use super::{Folder, check_json_memory};
 use crate::bytes::Bytes;
-use crate::{Error, Format, Result, Tensor};
+use crate::tensor::no_memory;
+use crate::{Error, Format, Result, Tensor, Watch};
 
 const INDEX: &str = "model.safetensors.index.json";
 
@@ -33,12 +34,12 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-pub(super) fn read(folder: &Folder<'_>, config: &Config) -> Result<Vec<Tensor>> {
+pub(super) fn read(folder: &Folder<'_>, config: &Config) -> Result<(Vec<Tensor>, Watch)> {
     let files: BTreeSet<String> = match folder.optional_json::<Index>(INDEX)? {
         Some(index) => index.weight_map.into_values().collect(),
         None => ["model.safetensors".into()].into(),
     };
-    let mut tensors = Vec::new();
+    let (mut tensors, mut watches) = (Vec::new(), Vec::new());
     for name in files {
         if Path::new(&name).file_name() != Some(name.as_ref()) {
             return Err(Error::invalid(
@@ -46,13 +47,18 @@ pub(super) fn read(folder: &Folder<'_>, config: &Config) -> Result<Vec<Tensor>> 
                 format!("the shard {name:?} is outside the folder"),
             ));
         }
-        read_file(&folder.path(&name), config, &mut tensors)?;
+        watches.push(read_file(&folder.path(&name), config, &mut tensors)?);
     }
-    Ok(tensors)
+    Ok((tensors, Watch::join(watches.iter())))
 }
 
-fn read_file(path: &Path, config: &Config, tensors: &mut Vec<Tensor>) -> Result<()> {
-    let file = Bytes::map(path)?;
+fn read_file(path: &Path, config: &Config, tensors: &mut Vec<Tensor>) -> Result<Watch> {
+    let (file, guard) = Watch::map(path)?;
+    if let Some((len, rest)) = file.split_first_chunk()
+        && let Some(json) = rest.get(..u64::from_le_bytes(*len) as usize)
+    {
+        check_json_memory(path, json)?;
+    }
     let damaged = |cause: &dyn std::fmt::Display| {
         Error::invalid(path, format!("the safetensors file is damaged or cut off: {cause}"))
     };
@@ -85,11 +91,9 @@ fn read_file(path: &Path, config: &Config, tensors: &mut Vec<Tensor>) -> Result<
             .slice(size_of::<u64>() + header_len + start, end - start)
             .ok_or_else(|| damaged(&source_name))?;
         let shape: Vec<usize> = info.shape.iter().rev().copied().collect();
-        tensors.push(
-            convert(&name, &shape, format, bytes, config).map_err(|cause| Error::invalid(path, cause))?,
-        );
+        tensors.push(convert(&name, &shape, format, bytes, config).map_err(|cause| cause.in_file(path))?);
     }
-    Ok(())
+    Ok(guard.0.clone())
 }
 
 fn gguf_name(name: &str) -> Option<String> {
@@ -132,5 +136,6 @@ fn pair_rows(tensor: Tensor, heads: usize, head_size: usize) -> Result<Tensor> {
             out.copy_from_slice(&source.bytes()[from * row_bytes..][..row_bytes]);
         }
     });
+    let bytes = bytes.ok_or_else(|| no_memory(tensor.name(), tensor.byte_len()))?;
     Tensor::from_bytes(tensor.name(), tensor.shape(), tensor.format(), bytes)
 }

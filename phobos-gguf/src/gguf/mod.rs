@@ -4,6 +4,7 @@ mod reader;
 mod split;
 mod writer;
 
+pub use reader::peek_value;
 pub use split::shard_names;
 pub(crate) use split::{open, open_embedded};
 pub use writer::Writer;

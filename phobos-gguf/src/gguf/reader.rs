@@ -7,7 +7,7 @@ use super::{ARRAY_TYPE, MAGIC, VERSION, alignment, with_value_types};
 use crate::bytes::Bytes;
 use crate::model_file::Metadata;
 use crate::tensor::MAX_RANK;
-use crate::{Array, Error, Format, Result, Tensor, Value};
+use crate::{Array, Error, Format, Result, Tensor, Value, memory};
 
 /// Limits far above any real file's, so that a damaged count in a large file costs little time or memory.
 const MAX_KEYS: usize = 1 << 16;
@@ -16,13 +16,15 @@ const MAX_ARRAY_ITEMS: usize = 1 << 24;
 const MAX_NAME_BYTES: usize = 1 << 16;
 const MAX_HEADER_BYTES: usize = 1 << 26;
 
+/// More than a key or a tensor takes in memory, apart from its name and value.
+const ENTRY_BYTES: usize = 512;
+
 /// `path` is for messages.
 pub(super) fn read(path: &Path, file: &Bytes) -> Result<(Metadata, Vec<Tensor>)> {
-    let mut header = Header { path, file, position: 0, field: "the header".into() };
-    header.signature()?;
-    let tensor_count = header.count("the tensor count", MAX_TENSORS, 1)?;
-    let key_count = header.count("the key count", MAX_KEYS, 1)?;
+    let mut header = Header::new(path, file);
+    let (tensor_count, key_count) = header.counts()?;
 
+    header.allocate((key_count + tensor_count) * ENTRY_BYTES)?;
     let mut metadata = Metadata::new();
     for index in 0..key_count {
         let key = header.name("key", index)?;
@@ -32,6 +34,7 @@ pub(super) fn read(path: &Path, file: &Bytes) -> Result<(Metadata, Vec<Tensor>)>
     }
     let mut entries = (0..tensor_count).map(|index| header.entry(index)).collect::<Result<Vec<_>>>()?;
 
+    memory::check_available(path, entries.iter().map(|entry| ENTRY_BYTES + 2 * entry.name.len()).sum())?;
     let alignment = alignment(&metadata).map_err(|cause| Error::invalid(path, cause))?;
     let data_start = header.position.next_multiple_of(alignment);
     entries.sort_by_key(|entry| entry.offset);
@@ -45,9 +48,18 @@ pub(super) fn read(path: &Path, file: &Bytes) -> Result<(Metadata, Vec<Tensor>)>
                 format!("tensor `{name}` ({format}) ends at byte {end}, but the file is cut off at {cut}"),
             )
         })?;
-        Tensor::from_bytes(&name, &shape, format, bytes)
+        Tensor::from_bytes(&name, &shape, format, bytes).map_err(|cause| cause.in_file(path))
     };
     Ok((metadata, entries.into_iter().map(tensor).collect::<Result<_>>()?))
+}
+
+/// The value of `key` in the first bytes of a GGUF file, if they reach that far.
+pub fn peek_value(head: &[u8], key: &str) -> Option<Value> {
+    let mut header = Header::new(Path::new(""), head);
+    let (_, key_count) = header.counts().ok()?;
+    let mut entries =
+        (0..key_count).map_while(|index| header.name("key", index).ok().zip(header.value().ok()));
+    entries.find(|(name, _)| name == key).map(|(_, value)| value)
 }
 
 /// What people get in place of a model, from a link to its page, a failed download or a clone.
@@ -92,15 +104,40 @@ struct Header<'a> {
     position: usize,
     /// What is being read, for error messages.
     field: String,
+    /// What is left of the memory that was last found available.
+    checked_memory: usize,
 }
 
 impl<'a> Header<'a> {
+    fn new(path: &'a Path, file: &'a [u8]) -> Self {
+        Header { path, file, position: 0, field: "the header".into(), checked_memory: 0 }
+    }
+
+    /// Reads the start of the file, and returns the numbers of tensors and of keys.
+    fn counts(&mut self) -> Result<(usize, usize)> {
+        self.signature()?;
+        Ok((self.count("the tensor count", MAX_TENSORS, 1)?, self.count("the key count", MAX_KEYS, 1)?))
+    }
+
     fn invalid(&self, cause: impl Display) -> Error {
         Error::invalid(self.path, format!("{}: {cause}", self.field))
     }
 
     fn unsupported(&self, cause: impl Display) -> Error {
         Error::unsupported(self.path, format!("{}: {cause}", self.field))
+    }
+
+    /// Accounts for an allocation that is about to be made.
+    fn allocate(&mut self, bytes: usize) -> Result<()> {
+        const STEP: usize = 1 << 20;
+        const ALLOCATOR_OVERHEAD: usize = 32;
+        let bytes = bytes + ALLOCATOR_OVERHEAD;
+        if bytes > self.checked_memory {
+            self.checked_memory = bytes.max(STEP);
+            memory::check_available(self.path, self.checked_memory)?;
+        }
+        self.checked_memory -= bytes;
+        Ok(())
     }
 
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
@@ -154,6 +191,7 @@ impl<'a> Header<'a> {
     fn name(&mut self, kind: &str, index: usize) -> Result<String> {
         self.field = format!("{kind} {index}");
         let len = self.count("the length of its name", MAX_NAME_BYTES, 1)?;
+        self.allocate(len)?;
         let name = str::from_utf8(self.take(len)?).map_err(|_| self.invalid("its name is not UTF-8"))?;
         if name.is_empty() {
             return Err(self.invalid("its name is empty"));
@@ -180,7 +218,12 @@ impl<'a> Header<'a> {
 
     fn array<T: Field>(&mut self) -> Result<Vec<T>> {
         let len = self.count("the array's length", MAX_ARRAY_ITEMS, T::MIN_BYTES)?;
-        (0..len).map(|_| self.read()).collect()
+        self.allocate(len * size_of::<T>())?;
+        let mut items = Vec::with_capacity(len);
+        for _ in 0..len {
+            items.push(self.read()?);
+        }
+        Ok(items)
     }
 
     fn entry(&mut self, index: usize) -> Result<Entry> {
@@ -226,6 +269,9 @@ impl Field for String {
 
     fn read(header: &mut Header<'_>) -> Result<Self> {
         let len = header.count("a string's length", MAX_HEADER_BYTES, 1)?;
-        Ok(String::from_utf8_lossy(header.take(len)?).into_owned())
+        let bytes = header.take(len)?;
+        // U+FFFD takes three bytes for one, in a string that grows by doubling.
+        header.allocate(if str::from_utf8(bytes).is_ok() { len } else { 6 * len })?;
+        Ok(String::from_utf8_lossy(bytes).into_owned())
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::reader::read;
 use crate::bytes::Bytes;
-use crate::{Error, ModelFile, Result};
+use crate::{Error, ModelFile, Result, Watch};
 
 pub(crate) fn open(path: &Path) -> Result<ModelFile> {
     let opened = open_one(path)?;
@@ -50,13 +50,16 @@ pub(crate) fn open(path: &Path) -> Result<ModelFile> {
     if promised != tensors.len() {
         return Err(opened.invalid(format!("the shards hold {} tensors of {promised}", tensors.len())));
     }
-    let metadata = shards[0].metadata().filter(|(key, _)| !key.starts_with("split."));
-    ModelFile::new(path, metadata.map(|(key, value)| (key.to_owned(), value.clone())).collect(), tensors)
+    let watches: Vec<_> = shards.iter().map(ModelFile::watch).collect();
+    drop(opened);
+    let mut metadata = shards.swap_remove(0).into_metadata();
+    metadata.retain(|key, _| !key.starts_with("split."));
+    ModelFile::new(path, metadata, tensors, Watch::join(watches.iter()))
 }
 
 /// A GGUF that is no file of its own, and so has no other shards beside it.
-pub(crate) fn open_embedded(name: &Path, bytes: &Bytes) -> Result<ModelFile> {
-    let file = parse(name, bytes)?;
+pub(crate) fn open_embedded(name: &Path, bytes: &Bytes, watch: &Watch) -> Result<ModelFile> {
+    let file = parse(name, bytes, watch)?;
     match file.optional::<usize>("split.count")? {
         Some(count @ 2..) => Err(file.unsupported(format!(
             "this is one of {count} shards, and a model in a buffer or a pack must be a single GGUF"
@@ -66,12 +69,13 @@ pub(crate) fn open_embedded(name: &Path, bytes: &Bytes) -> Result<ModelFile> {
 }
 
 fn open_one(path: &Path) -> Result<ModelFile> {
-    parse(path, &Bytes::map(path)?)
+    let (bytes, guard) = Watch::map(path)?;
+    parse(path, &bytes, &guard.0)
 }
 
-fn parse(path: &Path, bytes: &Bytes) -> Result<ModelFile> {
+fn parse(path: &Path, bytes: &Bytes, watch: &Watch) -> Result<ModelFile> {
     let (metadata, tensors) = read(path, bytes)?;
-    ModelFile::new(path, metadata, tensors)
+    ModelFile::new(path, metadata, tensors, watch.clone())
 }
 
 /// The names of all the shards, in order, if `name` is that of one shard of a split GGUF.

@@ -3,7 +3,7 @@ use std::path::Path;
 
 use super::{ARRAY_TYPE, MAGIC, VERSION, alignment, with_value_types};
 use crate::model_file::Metadata;
-use crate::{Array, Error, ModelFile, Result, Tensor, Value};
+use crate::{Array, AtomicFile, Error, ModelFile, Result, Tensor, Value};
 
 /// Collects metadata and tensors, and writes them as one GGUF file.
 #[derive(Clone, Debug, Default)]
@@ -45,13 +45,9 @@ impl Writer {
         let path = path.as_ref();
         let alignment = alignment(&self.metadata).map_err(|cause| Error::invalid(path, cause))?;
         let write = || {
-            // Created like any other file, since a temporary file's private mode would outlive the rename.
-            let mut file = (tempfile::Builder::new())
-                .make_in(path.parent().unwrap_or(path), |path| std::fs::File::create_new(path))?;
-            self.write_to(&mut BufWriter::new(file.as_file_mut()), alignment)?;
-            file.as_file().sync_all()?;
-            file.persist(path)?;
-            Ok(())
+            let file = AtomicFile::create(path)?;
+            self.write_to(&mut BufWriter::new(file.as_file()), alignment)?;
+            file.commit()
         };
         write().map_err(|cause| Error::io(path, cause))
     }

@@ -1,7 +1,8 @@
 //! Byte-level byte-pair encoding: text is cut into pieces by patterns, and each is merged up from its bytes.
 
 use super::merge::{Merge, Merges};
-use super::pre::{PreTokenizer, Splitter};
+use super::output::{Encoded, Output};
+use super::pre::{self, PreTokenizer, Splitter};
 use super::token_type::{self, is_marker};
 use super::words::Words;
 use super::{Entries, Spellings};
@@ -49,12 +50,14 @@ pub(super) struct Bpe {
     /// A vocabulary trained without the full alphabet lacks some bytes; SmolLM2's lacks 21.
     byte_tokens: [Option<u32>; 256],
     merges: Merges,
+    pub spellings: Spellings,
     pub adds_bos: bool,
 }
 
 impl Bpe {
-    pub fn new(file: &ModelFile, entries: &Entries<'_>) -> Result<(Bpe, Spellings)> {
-        let name: &str = file.get("tokenizer.ggml.pre")?;
+    pub fn new(file: &ModelFile, entries: &Entries<'_>) -> Result<Bpe> {
+        let name: Option<&str> = file.optional("tokenizer.ggml.pre")?;
+        let name = name.filter(|name| !name.is_empty()).unwrap_or(pre::DEFAULT);
         let pre = PreTokenizer::named(name).ok_or_else(|| {
             let supported = PreTokenizer::supported();
             file.unsupported(format!("the pre-tokenizer `{name}` is not supported (supported: {supported})"))
@@ -77,6 +80,7 @@ impl Bpe {
 
         let mut merges = Merges::default();
         let listed: &[String] = file.optional("tokenizer.ggml.merges")?.unwrap_or_default();
+        file.check_memory(listed.len() * Merges::ENTRY_BYTES)?;
         for (rank, merge) in (0..).zip(listed) {
             let (left, right) = merge.split_once(' ').ok_or_else(|| {
                 file.invalid(format!("`tokenizer.ggml.merges` holds {merge:?}, which is not two tokens"))
@@ -94,27 +98,30 @@ impl Bpe {
 
         let splitters = pre.patterns.iter().map(|pattern| Splitter::new(pattern)).collect();
         let byte_tokens = std::array::from_fn(|byte| words.id(&[byte as u8]));
-        Ok((Bpe { splitters, words, byte_tokens, merges, adds_bos: pre.adds_bos }, spellings))
+        Ok(Bpe { splitters, words, byte_tokens, merges, spellings, adds_bos: pre.adds_bos })
     }
 
-    pub fn encode(&self, text: &[u8], ids: &mut Vec<u32>) {
-        for chunk in text.utf8_chunks() {
-            self.encode_pieces(&self.splitters, chunk.valid(), ids);
-            self.merge(chunk.invalid(), ids);
-        }
+    pub fn encode(&self, text: &[u8], out: &mut Output) -> Encoded {
+        text.utf8_chunks().try_for_each(|chunk| {
+            self.encode_pieces(&self.splitters, chunk.valid(), out)?;
+            self.merge(chunk.invalid(), out)
+        })
     }
 
-    fn encode_pieces(&self, splitters: &[Splitter], text: &str, ids: &mut Vec<u32>) {
+    fn encode_pieces(&self, splitters: &[Splitter], text: &str, out: &mut Output) -> Encoded {
         match splitters.split_first() {
-            Some((first, rest)) => first.split(text).for_each(|piece| self.encode_pieces(rest, piece, ids)),
-            None => self.words.encode(text.as_bytes(), ids, |ids| self.merge(text.as_bytes(), ids)),
+            Some((first, rest)) => {
+                first.split(text).try_for_each(|piece| self.encode_pieces(rest, piece, out))
+            }
+            None => self.words.encode(text.as_bytes(), out, |out| self.merge(text.as_bytes(), out)),
         }
     }
 
-    fn merge(&self, piece: &[u8], ids: &mut Vec<u32>) {
-        let start = ids.len();
-        ids.extend(piece.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]));
-        let kept = self.merges.apply(&mut ids[start..]);
-        ids.truncate(start + kept);
+    fn merge(&self, piece: &[u8], out: &mut Output) -> Encoded {
+        self.merges.encode(self.symbols(piece), |id| self.symbols(&self.spellings[id as usize]), out)
+    }
+
+    fn symbols(&self, bytes: &[u8]) -> impl Iterator<Item = u32> {
+        bytes.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)])
     }
 }

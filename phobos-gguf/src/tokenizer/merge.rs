@@ -5,8 +5,12 @@ use std::collections::{BTreeMap, BinaryHeap};
 
 use rustc_hash::FxHashMap;
 
+use super::output::{Encoded, Output};
+
 /// Up to this many symbols, a scan for the best pair is faster than a queue.
 const SHORT: usize = 64;
+/// A longer piece is merged this many symbols at a time, which bounds the memory that merging takes.
+const WINDOW: usize = 1 << 13;
 
 #[derive(Clone, Copy)]
 pub(super) struct Merge {
@@ -21,13 +25,57 @@ const NO_MERGE: Merge = Merge { rank: u32::MAX, token: 0 };
 pub(super) struct Merges(FxHashMap<u64, Merge>);
 
 impl Merges {
+    /// More than a merge takes while the table grows.
+    pub const ENTRY_BYTES: usize = 64;
+
     /// Keeps the first merge that is given for a pair.
     pub fn add(&mut self, left: u32, right: u32, merge: Merge) {
         self.0.entry(pair(left, right)).or_insert(merge);
     }
 
+    /// Appends what `symbols` merge into. `parts` gives the symbols that a token was merged from.
+    ///
+    /// The result is that of merging them all at once. Tokens are the merge of their text exactly when each two
+    /// neighbours are the merge of theirs. So each window is merged along with the last tokens before it, and
+    /// with more of those until the first of them comes out unchanged.
+    pub fn encode<Parts: Iterator<Item = u32>>(
+        &self,
+        symbols: impl Iterator<Item = u32>,
+        parts: impl Fn(u32) -> Parts,
+        out: &mut Output,
+    ) -> Encoded {
+        let (start, mut symbols) = (out.ids.len(), symbols.peekable());
+        while let Some(most) = symbols.peek().is_some().then(|| symbols.size_hint().1) {
+            // What follows can undo a few of the latest merges, so the count is not final yet.
+            out.check(WINDOW)?;
+            let window = out.ids.len();
+            out.ids.try_reserve(most.map_or(WINDOW, |most| most.min(WINDOW)))?;
+            out.ids.extend(symbols.by_ref().take(WINDOW));
+            if window == start {
+                let kept = self.apply(&mut out.ids[start..]);
+                out.ids.truncate(start + kept);
+                continue;
+            }
+            let mut from = window - 1;
+            let merged = loop {
+                let mut merged: Vec<u32> = out.ids[from..window].iter().flat_map(|&id| parts(id)).collect();
+                merged.extend(&out.ids[window..]);
+                let kept = self.apply(&mut merged);
+                merged.truncate(kept);
+                if from == start || merged[0] == out.ids[from] {
+                    break merged;
+                }
+                from = from.saturating_sub(4 * (window - from)).max(start);
+            };
+            out.ids.truncate(from);
+            out.ids.try_reserve(merged.len())?;
+            out.ids.extend(merged);
+        }
+        out.check(0)
+    }
+
     /// Merges `symbols` in place, and returns how many are left at its start.
-    pub fn apply(&self, symbols: &mut [u32]) -> usize {
+    fn apply(&self, symbols: &mut [u32]) -> usize {
         match symbols.len() {
             length @ ..=1 => length,
             ..=SHORT => self.apply_by_scanning(symbols),
@@ -125,4 +173,37 @@ impl Merges {
 
 fn pair(left: u32, right: u32) -> u64 {
     u64::from(left) << 32 | u64::from(right)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(Config { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        /// Ranks are random, so a pair may rank above the merges that make its halves.
+        #[test]
+        fn windows_merge_as_the_whole_piece_does(
+            rules in prop::collection::vec((0..64usize, 0..64usize, 0..40u32), 1..40),
+            unit in prop::collection::vec(0..2u32, 1..300),
+        ) {
+            let (mut tokens, mut merges) = (vec![vec![0], vec![1]], Merges::default());
+            for (left, right, rank) in rules {
+                let (left, right) = (left % tokens.len(), right % tokens.len());
+                let text = [&tokens[left][..], &tokens[right]].concat();
+                let token = tokens.iter().position(|known| *known == text).unwrap_or(tokens.len());
+                tokens.resize(tokens.len().max(token + 1), text);
+                merges.add(left as u32, right as u32, Merge { rank, token: token as u32 });
+            }
+            let mut whole = unit.repeat(3 * WINDOW / unit.len());
+            let mut out = Output { ids: vec![7], max_tokens: usize::MAX };
+            merges.encode(whole.iter().copied(), |id| tokens[id as usize].iter().copied(), &mut out).unwrap();
+            let kept = merges.apply(&mut whole);
+            prop_assert!(out.ids[1..] == whole[..kept]);
+        }
+    }
 }

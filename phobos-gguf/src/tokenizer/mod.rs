@@ -4,7 +4,9 @@
 //! file's model, which cuts it into pieces and merges each up from its bytes or characters.
 
 mod bpe;
+mod ends;
 mod merge;
+mod output;
 pub(crate) mod pre;
 mod sentencepiece;
 mod words;
@@ -13,9 +15,13 @@ use std::fmt;
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, MatchKind};
+use unicode_normalization::char::is_combining_mark;
+use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
 use crate::{ModelFile, Result};
 use bpe::Bpe;
+pub use output::EncodeError;
+use output::{Encoded, Output};
 use sentencepiece::SentencePiece;
 use token_type::{is_control, is_marker};
 
@@ -26,6 +32,7 @@ pub(crate) mod token_type {
     pub const CONTROL: i32 = 3;
     pub const USER_DEFINED: i32 = 4;
     pub const UNUSED: i32 = 5;
+    pub const BYTE: i32 = 6;
 
     pub fn is_control(kind: i32) -> bool {
         matches!(kind, CONTROL | UNKNOWN)
@@ -36,19 +43,8 @@ pub(crate) mod token_type {
     }
 }
 
-/// Control tokens that end a turn in some chat format, or a completion of code. Many files name only one of
-/// theirs in the metadata.
-const END_MARKERS: &[&str] = &[
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<end_of_turn>",
-    "<|fim_pad|>",
-    "<|file_sep|>",
-    "<|repo_name|>",
-];
+/// The most that a text shrinks before it is merged, by NFC or by SentencePiece's reading of U+2581.
+const MAX_SHRINKAGE: usize = 4;
 
 /// The most text that all markers together may hold, which bounds the time to index them.
 const MAX_MARKER_BYTES: usize = 1 << 22;
@@ -65,6 +61,9 @@ struct Entries<'a> {
 impl<'a> Entries<'a> {
     fn read(file: &'a ModelFile) -> Result<Self> {
         let tokens: &[String] = file.get("tokenizer.ggml.tokens")?;
+        // The tables hold up to four copies of a token, and this much more for it.
+        const TOKEN_BYTES: usize = 256;
+        file.check_memory(tokens.iter().map(|token| TOKEN_BYTES + 4 * token.len()).sum())?;
         let types = file
             .optional("tokenizer.ggml.token_type")?
             .unwrap_or_else(|| vec![token_type::NORMAL; tokens.len()]);
@@ -75,6 +74,19 @@ impl<'a> Entries<'a> {
             )));
         }
         Ok(Entries { tokens, types })
+    }
+
+    fn in_range(&self, file: &ModelFile, key: &str, id: u32) -> Result<u32> {
+        match self.tokens.len() {
+            size if (id as usize) < size => Ok(id),
+            size => Err(file.invalid(format!("the key `{key}` is {id}, but there are {size} tokens"))),
+        }
+    }
+
+    /// The id that the file gives to a special token, such as `eos`.
+    fn special(&self, file: &ModelFile, name: &str) -> Result<Option<u32>> {
+        let key = format!("tokenizer.ggml.{name}_token_id");
+        file.optional(&key)?.map(|id| self.in_range(file, &key, id)).transpose()
     }
 
     /// Each token's id, text and type.
@@ -89,14 +101,32 @@ enum Model {
     SentencePiece(SentencePiece),
 }
 
+impl Model {
+    fn spellings(&self) -> &Spellings {
+        match self {
+            Model::Bpe(model) => &model.spellings,
+            Model::SentencePiece(model) => &model.spellings,
+        }
+    }
+
+    fn encode(&self, text: &[u8], out: &mut Output) -> Encoded {
+        match self {
+            Model::Bpe(model) => model.encode(text, out),
+            Model::SentencePiece(model) => model.encode(text, out),
+        }
+    }
+}
+
 /// A model's tokenizer: byte-level BPE or SentencePiece.
 ///
-/// Any bytes can be encoded, UTF-8 or not, and decode to themselves. There are two exceptions, as in the
-/// tokenizer that the model was trained with: a byte for which the vocabulary has no token is left out, and
-/// SentencePiece reads U+2581 as a space.
+/// Any bytes can be encoded, UTF-8 or not, and decode to themselves. There are three exceptions, as in the
+/// tokenizer that the model was trained with: a byte for which the vocabulary has no token is left out,
+/// SentencePiece reads U+2581 as a space, and a file may ask for NFC.
 pub struct Tokenizer {
     model: Model,
-    bytes: Spellings,
+    /// The most bytes of text that one token can stand for.
+    max_token_bytes: usize,
+    is_nfc: bool,
     types: Vec<i32>,
     /// Added tokens that are ordinary text, such as `<think>`.
     text_markers: Markers,
@@ -106,17 +136,18 @@ pub struct Tokenizer {
     eos: Option<u32>,
     end_tokens: Vec<u32>,
     add_bos: bool,
+    add_eos: bool,
 }
 
 impl Tokenizer {
     /// Builds the tokenizer that the `tokenizer.ggml.*` keys describe.
     pub fn new(file: &ModelFile) -> Result<Self> {
         let name: &str = file.get("tokenizer.ggml.model")?;
-        let entries = Entries::read(file)?;
-        let (model, bytes) = match name {
-            "gpt2" => Bpe::new(file, &entries).map(|(model, bytes)| (Model::Bpe(model), bytes))?,
-            "llama" => SentencePiece::new(file, &entries)
-                .map(|(model, bytes)| (Model::SentencePiece(model), bytes))?,
+        let mut entries = Entries::read(file)?;
+        let end_tokens = ends::mark_end_tokens(file, &mut entries)?;
+        let model = match name {
+            "gpt2" => Model::Bpe(Bpe::new(file, &entries)?),
+            "llama" => Model::SentencePiece(SentencePiece::new(file, &entries)?),
             _ => {
                 return Err(file.unsupported(format!(
                     "the tokenizer model `{name}` is not supported (supported: gpt2, which is byte-level BPE, \
@@ -126,35 +157,22 @@ impl Tokenizer {
         };
         let usually_adds_bos = !matches!(model, Model::Bpe(Bpe { adds_bos: false, .. }));
 
-        let tokens = entries.tokens;
-        let in_range = |key: &str, id: u32| match id as usize {
-            id if id < tokens.len() => Ok(id as u32),
-            _ => Err(file.invalid(format!("the key `{key}` is {id}, but there are {} tokens", tokens.len()))),
-        };
-        let special = |name: &str| {
-            let key = format!("tokenizer.ggml.{name}_token_id");
-            file.optional(&key)?.map(|id| in_range(&key, id)).transpose()
-        };
-        let (bos, eos) = (special("bos")?, special("eos")?);
-        let mut end_tokens: Vec<u32> =
-            [eos, special("eot")?, special("eom")?].into_iter().flatten().collect();
-        let listed_key = "tokenizer.ggml.eos_token_ids";
-        for id in file.optional::<Vec<u32>>(listed_key)?.unwrap_or_default() {
-            end_tokens.push(in_range(listed_key, id)?);
-        }
-        let ends_turn =
-            |&(_, token, kind): &(u32, &str, i32)| is_control(kind) && END_MARKERS.contains(&token);
-        end_tokens.extend(entries.iter().filter(ends_turn).map(|(id, ..)| id));
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
+        // SentencePiece's own ids stand in for those that a file leaves out.
+        let usual =
+            |id: u32, text: &str| (name == "llama" && entries.tokens.get(id as usize)? == text).then_some(id);
+        let bos = entries.special(file, "bos")?.or(usual(1, "<s>"));
+        let eos = entries.special(file, "eos")?.or(usual(2, "</s>"));
+        let longest = model.spellings().iter().map(|bytes| bytes.len()).max().unwrap_or(0);
 
         Ok(Self {
             text_markers: Markers::new(file, &entries, |kind| kind == token_type::USER_DEFINED)?,
             all_markers: Markers::new(file, &entries, is_marker)?,
             add_bos: bos.is_some()
                 && file.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos),
+            add_eos: eos.is_some() && file.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
+            max_token_bytes: MAX_SHRINKAGE * longest,
+            is_nfc: file.optional("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false),
             model,
-            bytes,
             types: entries.types,
             bos,
             eos,
@@ -163,13 +181,40 @@ impl Tokenizer {
     }
 
     /// Encodes plain text. It never gives a control token, whatever the text spells, and adds no BOS.
+    ///
+    /// # Panics
+    /// If there is no memory for the tokens.
     pub fn encode(&self, text: impl AsRef<[u8]>) -> Vec<u32> {
-        self.encode_around(&self.text_markers, text.as_ref())
+        self.encode_within(text, usize::MAX).unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// Encodes trusted text, in which a marker such as `<|im_end|>` is its control token. Adds no BOS.
+    ///
+    /// # Panics
+    /// If there is no memory for the tokens.
     pub fn encode_with_control(&self, text: impl AsRef<[u8]>) -> Vec<u32> {
-        self.encode_around(&self.all_markers, text.as_ref())
+        self.encode_with_control_within(text, usize::MAX).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// As [`encode`](Self::encode), but stops once there are more than `max_tokens`. That limit bounds the
+    /// time and the memory, however long the text is.
+    pub fn encode_within(&self, text: impl AsRef<[u8]>, max_tokens: usize) -> Result<Vec<u32>, EncodeError> {
+        self.encode_around(&self.text_markers, text.as_ref(), max_tokens)
+    }
+
+    /// As [`encode_with_control`](Self::encode_with_control), with the limit of
+    /// [`encode_within`](Self::encode_within).
+    pub fn encode_with_control_within(
+        &self,
+        text: impl AsRef<[u8]>,
+        max_tokens: usize,
+    ) -> Result<Vec<u32>, EncodeError> {
+        self.encode_around(&self.all_markers, text.as_ref(), max_tokens)
+    }
+
+    /// A length in bytes above which a text has more than `max_tokens`, whatever it says.
+    pub fn max_text_bytes(&self, max_tokens: usize) -> usize {
+        max_tokens.saturating_add(1).saturating_mul(self.max_token_bytes.max(1))
     }
 
     /// Where [`encode_with_control`](Self::encode_with_control) finds control tokens in `text`, and which.
@@ -180,7 +225,7 @@ impl Tokenizer {
     /// The bytes of a token, which may be part of a character. A control token gives its marker, and an id
     /// outside the vocabulary gives nothing.
     pub fn token_bytes(&self, id: u32) -> &[u8] {
-        self.bytes.get(id as usize).map_or(&[], |bytes| bytes)
+        self.model.spellings().get(id as usize).map_or(&[], |bytes| bytes)
     }
 
     /// The bytes that a token adds to the text after the token `previous`, for decoding as tokens arrive.
@@ -204,7 +249,7 @@ impl Tokenizer {
 
     /// The number of tokens. Every id is below it.
     pub fn vocab_size(&self) -> usize {
-        self.bytes.len()
+        self.model.spellings().len()
     }
 
     /// Whether a token structures the conversation, and so is no part of the text shown to a user.
@@ -227,6 +272,11 @@ impl Tokenizer {
         self.add_bos
     }
 
+    /// Whether the model expects raw text to end with [`eos`](Self::eos). A chat template writes its own.
+    pub fn add_eos(&self) -> bool {
+        self.add_eos
+    }
+
     /// Every token that ends an answer: end of text, of turn and of message.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
@@ -237,23 +287,47 @@ impl Tokenizer {
         self.end_tokens.contains(&id)
     }
 
-    fn encode_around(&self, markers: &Markers, text: &[u8]) -> Vec<u32> {
-        let mut ids = Vec::new();
+    fn encode_around(
+        &self,
+        markers: &Markers,
+        text: &[u8],
+        max_tokens: usize,
+    ) -> Result<Vec<u32>, EncodeError> {
+        if text.len() > self.max_text_bytes(max_tokens) {
+            return Err(EncodeError::TooLong);
+        }
+        let mut out = Output { ids: Vec::new(), max_tokens };
         let mut start = 0;
         for (found, id) in markers.find(text) {
-            self.encode_plain(&text[start..found.start], &mut ids);
-            ids.push(id);
+            self.encode_plain(&text[start..found.start], &mut out)?;
+            out.push(id)?;
             start = found.end;
         }
-        self.encode_plain(&text[start..], &mut ids);
-        ids
+        self.encode_plain(&text[start..], &mut out)?;
+        Ok(out.ids)
     }
 
-    fn encode_plain(&self, text: &[u8], ids: &mut Vec<u32>) {
-        match &self.model {
-            Model::Bpe(model) => model.encode(text, ids),
-            Model::SentencePiece(model) => model.encode(text, ids),
+    fn encode_plain(&self, text: &[u8], out: &mut Output) -> Encoded {
+        let is_composed = |text: &str| text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes;
+        if !self.is_nfc || text.utf8_chunks().all(|chunk| is_composed(chunk.valid())) {
+            return self.model.encode(text, out);
         }
+        let mut composed = Vec::new();
+        let mut append = |bytes: &[u8]| composed.try_reserve(bytes.len()).map(|()| composed.extend(bytes));
+        for chunk in text.utf8_chunks() {
+            // The normaliser buffers a run of combining marks, so a run longer than any script's is cut.
+            const MAX_MARKS: usize = 1 << 12;
+            let mut marks = 0;
+            let ends_long_run = |char: char| {
+                marks = if char.is_ascii() || !is_combining_mark(char) { 0 } else { marks + 1 };
+                marks > 0 && marks % MAX_MARKS == 0
+            };
+            for char in chunk.valid().split_inclusive(ends_long_run).flat_map(|part| part.nfc()) {
+                append(char.encode_utf8(&mut [0; 4]).as_bytes())?;
+            }
+            append(chunk.invalid())?;
+        }
+        self.model.encode(&composed, out)
     }
 
     /// How a vocabulary spells `bytes`, for tests that make their own.
@@ -280,11 +354,14 @@ impl Markers {
         let found = entries.iter().filter(|&(_, token, kind)| wanted(kind) && !token.is_empty());
         let ids: Vec<u32> = found.map(|(id, ..)| id).collect();
         let texts = || ids.iter().map(|&id| &entries.tokens[id as usize]);
-        if texts().map(String::len).sum::<usize>() > MAX_MARKER_BYTES {
+        let bytes: usize = texts().map(String::len).sum();
+        if bytes > MAX_MARKER_BYTES {
             return Err(
                 file.invalid(format!("the added tokens are over the limit of {MAX_MARKER_BYTES} bytes"))
             );
         }
+        // The automaton has a state for each byte, and is built twice over.
+        file.check_memory(128 * bytes)?;
         let finder = AhoCorasick::builder()
             .kind(Some(aho_corasick::AhoCorasickKind::ContiguousNFA))
             .match_kind(MatchKind::LeftmostLongest)

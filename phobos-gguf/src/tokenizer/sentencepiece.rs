@@ -2,6 +2,7 @@
 //! token falls back on its bytes.
 
 use super::merge::{Merge, Merges};
+use super::output::{Encoded, Output};
 use super::token_type::{self, is_marker};
 use super::words::Words;
 use super::{Entries, Spellings};
@@ -21,12 +22,13 @@ pub(super) struct SentencePiece {
     /// By pair of bytes, whether any token has them side by side. No merge crosses any other pair, so that
     /// is where text is cut into pieces.
     joined: Box<[[bool; 256]]>,
+    pub spellings: Spellings,
     /// Whether a space is put before the text, so that its first word looks like any other.
     pub adds_space: bool,
 }
 
 impl SentencePiece {
-    pub fn new(file: &ModelFile, entries: &Entries<'_>) -> Result<(SentencePiece, Spellings)> {
+    pub fn new(file: &ModelFile, entries: &Entries<'_>) -> Result<SentencePiece> {
         let size = entries.tokens.len();
         let scores: Vec<f32> = file.optional("tokenizer.ggml.scores")?.unwrap_or_else(|| vec![0.0; size]);
         if scores.len() != size {
@@ -61,21 +63,29 @@ impl SentencePiece {
             byte_tokens,
             merges: Merges::default(),
             joined: vec![[false; 256]; 256].into(),
+            spellings,
             adds_space: file.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
         };
         ordinary.sort_by(|left, right| right.0.total_cmp(&left.0));
+        let cuts = ordinary.iter().map(|(.., text)| model.cuts(text).count()).sum::<usize>();
+        file.check_memory(cuts * Merges::ENTRY_BYTES)?;
         for (rank, equals) in (0..).zip(ordinary.chunk_by(|left, right| left.0 == right.0)) {
             equals.iter().for_each(|(_, token, text)| model.add_merges(text, Merge { rank, token: *token }));
         }
-        Ok((model, spellings))
+        Ok(model)
+    }
+
+    /// The pairs of symbols that spell `text`.
+    fn cuts(&self, text: &str) -> impl Iterator<Item = (u32, u32)> {
+        text.char_indices()
+            .skip(1)
+            .filter_map(|(cut, _)| Some((self.symbol(&text[..cut])?, self.symbol(&text[cut..])?)))
     }
 
     /// Any two symbols that spell a token merge into it.
     fn add_merges(&mut self, text: &str, merge: Merge) {
-        for (cut, _) in text.char_indices().skip(1) {
-            if let (Some(left), Some(right)) = (self.symbol(&text[..cut]), self.symbol(&text[cut..])) {
-                self.merges.add(left, right, merge);
-            }
+        for (left, right) in Vec::from_iter(self.cuts(text)) {
+            self.merges.add(left, right, merge);
         }
         for pair in text.as_bytes().windows(2) {
             self.joined[usize::from(pair[0])][usize::from(pair[1])] = true;
@@ -87,39 +97,55 @@ impl SentencePiece {
         self.words.id(text.as_bytes()).or_else(|| Some(NO_TOKEN | u32::from(text.parse::<char>().ok()?)))
     }
 
-    pub fn encode(&self, text: &[u8], ids: &mut Vec<u32>) {
+    fn symbols(&self, text: &str) -> impl Iterator<Item = u32> {
+        text.chars().filter_map(|char| self.symbol(char.encode_utf8(&mut [0; 4])))
+    }
+
+    pub fn encode(&self, text: &[u8], out: &mut Output) -> Encoded {
         let mut prefix = if self.adds_space { " " } else { "" };
         for chunk in text.utf8_chunks() {
-            let text = [std::mem::take(&mut prefix), &chunk.valid().replace(SPACE, " ")].concat();
+            let mut text = String::new();
+            text.try_reserve_exact(prefix.len() + chunk.valid().len())?;
+            text.push_str(std::mem::take(&mut prefix));
+            text.extend(chunk.valid().chars().map(|char| if char == SPACE { ' ' } else { char }));
             let (bytes, mut start) = (text.as_bytes(), 0);
             for end in 1..=bytes.len() {
                 let is_joined = |&next: &u8| self.joined[usize::from(bytes[end - 1])][usize::from(next)];
                 if !bytes.get(end).is_some_and(is_joined) && text.is_char_boundary(end) {
-                    self.words.encode(&bytes[start..end], ids, |ids| self.merge(&text[start..end], ids));
+                    self.words.encode(&bytes[start..end], out, |out| self.merge(&text[start..end], out))?;
                     start = end;
                 }
             }
-            self.encode_bytes(chunk.invalid(), ids);
+            self.encode_bytes(chunk.invalid(), out)?;
         }
+        Ok(())
     }
 
-    fn merge(&self, piece: &str, ids: &mut Vec<u32>) {
-        let start = ids.len();
-        ids.extend(piece.chars().filter_map(|char| self.symbol(char.encode_utf8(&mut [0; 4]))));
-        let kept = self.merges.apply(&mut ids[start..]);
-        ids.truncate(start + kept);
-        if ids[start..].iter().any(|&symbol| symbol >= NO_TOKEN) {
-            for symbol in ids.split_off(start) {
-                match symbol.checked_sub(NO_TOKEN).and_then(char::from_u32) {
-                    Some(char) => self.encode_bytes(char.encode_utf8(&mut [0; 4]).as_bytes(), ids),
-                    None => ids.push(symbol),
+    fn merge(&self, piece: &str, out: &mut Output) -> Encoded {
+        let parts = |symbol: u32| {
+            let text = self.spellings.get(symbol as usize).and_then(|bytes| str::from_utf8(bytes).ok());
+            self.symbols(text.unwrap_or_default()).chain(text.is_none().then_some(symbol))
+        };
+        let start = out.ids.len();
+        self.merges.encode(self.symbols(piece), parts, out)?;
+        if out.ids[start..].iter().any(|&symbol| symbol >= NO_TOKEN) {
+            let end = out.ids.len();
+            // The tokens go after their symbols, which must not count against the limit meanwhile.
+            let max_tokens = std::mem::replace(&mut out.max_tokens, usize::MAX);
+            for at in start..end {
+                match out.ids[at].checked_sub(NO_TOKEN).and_then(char::from_u32) {
+                    Some(char) => self.encode_bytes(char.encode_utf8(&mut [0; 4]).as_bytes(), out)?,
+                    None => out.push(out.ids[at])?,
                 }
             }
+            out.ids.drain(start..end);
+            out.max_tokens = max_tokens;
         }
+        out.check(0)
     }
 
-    fn encode_bytes(&self, bytes: &[u8], ids: &mut Vec<u32>) {
-        ids.extend(bytes.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]));
+    fn encode_bytes(&self, bytes: &[u8], out: &mut Output) -> Encoded {
+        bytes.iter().filter_map(|&byte| self.byte_tokens[usize::from(byte)]).try_for_each(|id| out.push(id))
     }
 }
 

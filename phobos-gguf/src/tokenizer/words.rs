@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustc_hash::FxHashMap;
 
+use super::output::{Encoded, Output};
+
 /// Only ordinary tokens take part in merging, so that no text can spell its way to a control token.
 pub(super) struct Words {
     ids: FxHashMap<Box<[u8]>, u32>,
@@ -28,14 +30,20 @@ impl Words {
     }
 
     /// Appends the tokens of `piece`, through `merge` unless it is known to be one token.
-    pub fn encode(&self, piece: &[u8], ids: &mut Vec<u32>, merge: impl FnOnce(&mut Vec<u32>)) {
-        let Some(id) = self.id(piece) else { return merge(ids) };
+    pub fn encode(
+        &self,
+        piece: &[u8],
+        out: &mut Output,
+        merge: impl FnOnce(&mut Output) -> Encoded,
+    ) -> Encoded {
+        let Some(id) = self.id(piece) else { return merge(out) };
         let is_whole = &self.is_whole[id as usize];
         if is_whole.load(Relaxed) {
-            return ids.push(id);
+            return out.push(id);
         }
-        let start = ids.len();
-        merge(ids);
-        is_whole.store(ids[start..] == [id], Relaxed);
+        let start = out.ids.len();
+        merge(out)?;
+        is_whole.store(out.ids[start..] == [id], Relaxed);
+        Ok(())
     }
 }

@@ -46,6 +46,10 @@ impl Folder {
         folder
     }
 
+    pub fn path(&self) -> &std::path::Path {
+        self.0.path()
+    }
+
     pub fn edit(&self, name: &str, edit: impl FnOnce(&mut Json)) -> &Self {
         let mut json = fs::read(self.0.path().join(name))
             .map_or(json!({}), |text| serde_json::from_slice(&text).unwrap());
@@ -168,6 +172,64 @@ fn special_tokens_and_the_template_are_gathered_from_every_file() {
     assert_eq!((tokenizer.vocab_size(), tokenizer.token_bytes(799)), (800, &[][..]));
     assert_eq!(file.get::<&str>("tokenizer.chat_template").unwrap(), "d");
     assert_eq!(file.get::<f32>("general.sampling.temp").unwrap(), 0.6);
+    assert!(!tokenizer.add_eos());
+    folder.edit("tokenizer.json", |tokenizer| {
+        tokenizer["post_processor"] = json!({"single": [{"Sequence": {}}, {"SpecialToken": {"id": "</s>"}}]});
+    });
+    assert_eq!((folder.tokenizer().add_bos(), folder.tokenizer().add_eos()), (false, true));
+}
+
+#[test]
+fn named_templates_get_ggufs_keys_and_a_file_wins() {
+    let folder = Folder::new("smollm");
+    folder.edit("tokenizer_config.json", |config| {
+        let named = [("default", "d"), ("tool_use", "t"), ("rag", "old")];
+        config["chat_template"] = named.map(|(name, text)| json!({"name": name, "template": text})).into();
+    });
+    fs::create_dir(folder.path().join("additional_chat_templates")).unwrap();
+    for (name, text) in
+        [("rag.jinja", "\u{FEFF}r\r\n"), ("no-think.jinja", "n"), ("._rag.jinja", "\0"), ("a.txt", "")]
+    {
+        folder.write(&format!("additional_chat_templates/{name}"), text);
+    }
+    let file = folder.open().unwrap();
+    for (name, text) in [("", "d"), (".tool_use", "t"), (".rag", "r\n"), (".no_think", "n")] {
+        assert_eq!(file.get::<&str>(&format!("tokenizer.chat_template{name}")).unwrap(), text);
+    }
+    assert_eq!(file.get::<&[String]>("tokenizer.chat_templates").unwrap(), ["no_think", "rag", "tool_use"]);
+}
+
+#[test]
+fn the_makers_sampling_settings_get_ggufs_keys() {
+    let folder = Folder::new("smollm");
+    let setting =
+        |name: &str| folder.open().unwrap().get::<f32>(&format!("general.sampling.{name}")).unwrap();
+    folder.edit("generation_config.json", |config| {
+        *config = json!({"temperature": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.25, "repetition_penalty": 1.5});
+    });
+    assert_eq!(
+        ["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(setting),
+        [0.5, 20.0, 0.75, 0.25, 1.5]
+    );
+    folder.edit("generation_config.json", |config| config["do_sample"] = json!(false));
+    assert_eq!(setting("temp"), 0.0);
+}
+
+#[test]
+fn nfc_is_applied_only_where_it_is_asked_for() {
+    let (composed, decomposed) =
+        ("\u{e9}t\u{e9} \u{d55c} \u{c5}", "e\u{301}te\u{301} \u{1112}\u{1161}\u{11ab} \u{212b}");
+    let folder = Folder::new("qwen2");
+    let plain = folder.tokenizer();
+    assert_eq!(plain.decode(&plain.encode(decomposed)), decomposed.as_bytes());
+    for normalizer in [json!({"type": "NFC"}), json!({"type": "Sequence", "normalizers": [{"type": "NFC"}]})]
+    {
+        let tokenizer = folder.edit("tokenizer.json", |json| json["normalizer"] = normalizer).tokenizer();
+        assert_eq!(tokenizer.encode(decomposed), plain.encode(composed));
+        assert_eq!(tokenizer.encode(b"e\xCC\x81\xFF"), plain.encode(b"\xC3\xA9\xFF"));
+        // A marker is cut out first, so its `>` does not become U+226F.
+        assert_eq!(tokenizer.encode_with_control("<s>\u{338}")[0], 790);
+    }
 }
 
 #[test]
@@ -177,6 +239,11 @@ fn what_is_unknown_or_inconsistent_is_refused_by_name() {
         ("config.json", "hidden_act", json!("gelu"), "`gelu`"),
         ("config.json", "rope_scaling", json!({"type": "yarn"}), "`yarn`"),
         ("config.json", "rope_scaling", json!({"rope_type": "llama3"}), "`factor`"),
+        ("config.json", "is_causal", json!(false), "`is_causal`"),
+        ("config.json", "rope_interleaved", json!(true), "`rope_interleaved`"),
+        ("config.json", "partial_rotary_factor", json!(0.5), "`partial_rotary_factor`"),
+        ("config.json", "rope_parameters", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
+        ("config.json", "quantization_config", json!({"quant_method": "bitnet"}), "`quantization_config`"),
         ("config.json", "num_attention_heads", json!(0), "num_attention_heads"),
         ("config.json", "num_key_value_heads", json!(2), "attn_k"),
         ("config.json", "vocab_size", json!(u32::MAX), "limit"),

@@ -12,7 +12,7 @@ fn tensors() -> [Tensor; 3] {
         .map(|(name, shape, format)| Tensor::random(name, &shape, format, 1.0, 1).unwrap())
 }
 
-fn tiny() -> Writer {
+pub fn tiny() -> Writer {
     let mut writer = Writer::new();
     writer.set("general.architecture", "llama").set("llama.block_count", 2u32);
     writer.set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.pre", "gpt-2");
@@ -152,7 +152,7 @@ fn a_forks_q2_0_with_blocks_of_128_is_refused_by_tensor_and_type() {
     assert_refused(relabelled(&writer), &["model.gguf", "offset", "after `ternary` (Q2_0"]);
 }
 
-fn write_shards(dir: &Path, stem: &OsStr) -> Vec<PathBuf> {
+pub fn write_shards(dir: &Path, stem: &OsStr) -> Vec<PathBuf> {
     let write = |(index, tensor): (usize, Tensor)| {
         let mut writer = if index == 0 { tiny() } else { Writer::new() };
         writer.remove("second").remove("third").add(tensor);

@@ -1,7 +1,7 @@
 use std::fs;
 use std::sync::LazyLock;
 
-use phobos_gguf::{ModelFile, Tokenizer, Value, Writer};
+use phobos_gguf::{EncodeError, ModelFile, Tokenizer, Value, Writer};
 use proptest::prelude::*;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -56,7 +56,7 @@ fn smollm2_matches_pythons_tokenizers() {
     let fixture = tokenizer_fixture();
     assert_ids(&tokenizer, &fixture["texts"], &fixture["smollm2"]);
     assert_eq!(tokenizer.encode_with_control("<|im_start|>user\n"), [1, 4093, 198]);
-    assert_eq!((tokenizer.add_bos(), tokenizer.end_tokens()), (false, &[0, 2][..]));
+    assert_eq!((tokenizer.add_bos(), tokenizer.end_tokens()), (false, &[0, 2, 4][..]));
 }
 
 #[test]
@@ -148,6 +148,84 @@ fn megabyte_runs_round_trip_on_a_small_stack() {
 }
 
 #[test]
+fn a_limit_stops_the_encoding_of_a_huge_text() {
+    for unit in ["q", " ", "the cat ", "<think>"] {
+        let text = unit.repeat((16 << 20) / unit.len());
+        for tokenizer in [&TOKENIZERS[1], &TOKENIZERS[2], &SENTENCEPIECE] {
+            // The longest text that its length alone does not rule out, and one far longer.
+            for text in [&text[..tokenizer.max_text_bytes(4096)], &text] {
+                assert_eq!(tokenizer.encode_within(text, 4096), Err(EncodeError::TooLong), "{unit:?}");
+                assert_eq!(tokenizer.encode_with_control_within(text, 4096), Err(EncodeError::TooLong));
+            }
+        }
+    }
+}
+
+/// A vocabulary of `a` and `markers`, all of one type, after an EOS of its own.
+fn with_markers(model: &str, markers: &[&str], kind: i32) -> Writer {
+    let tokens = ["<|endoftext|>", "a"].iter().chain(markers).map(|&token| token.to_owned());
+    let mut writer = Writer::new();
+    writer.set("tokenizer.ggml.model", model).set("tokenizer.ggml.tokens", Vec::from_iter(tokens));
+    writer.set("tokenizer.ggml.token_type", [vec![3, 1], vec![kind; markers.len()]].concat());
+    writer.set("tokenizer.ggml.eos_token_id", 0u32).set("tokenizer.ggml.add_space_prefix", false);
+    writer
+}
+
+#[test]
+fn end_markers_are_known_by_their_text_whatever_their_type() {
+    let markers = [
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<end_of_turn>",
+        "<|end|>",
+        "</s>",
+        "<｜end▁of▁sentence｜>",
+        "<|observation|>",
+        "<|user|>",
+    ];
+    for (model, kind) in [("gpt2", 1), ("gpt2", 3), ("gpt2", 4), ("gpt2", 5), ("llama", 1), ("llama", 4)] {
+        let tokenizer = built(&with_markers(model, &markers, kind));
+        for (id, marker) in (2..).zip(markers) {
+            assert!(tokenizer.is_end(id) && tokenizer.is_control(id), "{marker} of type {kind}");
+            assert_eq!(tokenizer.encode_with_control(format!("a{marker}a")), [1, id, 1]);
+            assert!(!tokenizer.encode(marker).contains(&id));
+        }
+    }
+}
+
+#[test]
+fn a_marker_ends_a_turn_only_in_the_formats_where_it_does() {
+    let ends = |writer: &Writer| built(writer).end_tokens().to_vec();
+    assert_eq!(ends(&with_markers("gpt2", &["<|user|>", "<|end|>"], 3)), [0, 3]);
+    assert_eq!(ends(with_markers("gpt2", &["<|user|>"], 3).set("general.architecture", "glm4")), [0, 2]);
+    assert_eq!(ends(&with_markers("gpt2", &["<|end|>", "<|call|>", "<|return|>"], 3)), [0, 3, 4]);
+    assert_eq!(ends(&with_markers("llama", &["</s>", "<|tool_response>"], 4)), [0, 3]);
+
+    let mut named = with_markers("gpt2", &["<stop>"], 1);
+    let named =
+        built(named.set("tokenizer.ggml.eos_token_id", 2u32).set("tokenizer.ggml.eot_token_id", 1u32));
+    assert_eq!((named.end_tokens(), named.encode_with_control("a<stop>")), (&[0, 1, 2][..], vec![1, 2]));
+    assert!(named.is_control(2) && !named.is_control(1));
+
+    let folder = Folder::new("llama-bpe");
+    folder.edit("tokenizer.json", |json| {
+        json["added_tokens"][3]["content"] = json!("<end_of_turn>");
+        json["added_tokens"][4]["content"] = json!("<|observation|>");
+    });
+    assert_eq!(folder.tokenizer().end_tokens(), [791, 792, 793, 794]);
+    assert!(folder.tokenizer().is_control(793));
+}
+
+#[test]
+fn deepseeks_qwen_distills_are_tokenized_as_llama_cpp_does() {
+    let Some(shared) = folder_from("PHOBOS_TEST_SHARED") else { return };
+    let file = ModelFile::open(shared.join("public/vocab/ggml-vocab-gpt-2.gguf")).unwrap();
+    let tokenizer = built(Writer::from(&file).set("tokenizer.ggml.pre", "deepseek-r1-qwen"));
+    let expected = [1026, 6, 50, 220, 16, 17, 18, 19, 20, 21, 22, 10571, 11, 220, 357, 16370, 8, 628, 1497];
+    assert_eq!(tokenizer.encode("It'S 1234567 km,  (far)\n\n away"), expected);
+}
+
+#[test]
 fn half_a_character_and_nul_become_byte_tokens() {
     for tokenizer in TOKENIZERS.iter().chain([&*SENTENCEPIECE]) {
         for bytes in [&b"\xE2\x82"[..], b"a\0b", b"the\xE2\x82 cat\xFF"] {
@@ -178,6 +256,17 @@ fn an_unknown_or_inconsistent_vocabulary_is_refused_by_name() {
 
 proptest! {
     #![proptest_config(seeded())]
+
+    #[test]
+    fn a_limit_is_exact(text in r"(\PC|\s|the|<s>|<think>|😊|[0-9]){1,40}") {
+        for tokenizer in TOKENIZERS.iter().chain([&*SENTENCEPIECE]) {
+            let (plain, control) = (tokenizer.encode(&text), tokenizer.encode_with_control(&text));
+            prop_assert_eq!(tokenizer.encode_within(&text, plain.len() - 1), Err(EncodeError::TooLong));
+            prop_assert_eq!(tokenizer.encode_with_control_within(&text, control.len() - 1), Err(EncodeError::TooLong));
+            prop_assert_eq!(tokenizer.encode_within(&text, plain.len()), Ok(plain));
+            prop_assert_eq!(tokenizer.encode_with_control_within(&text, control.len()), Ok(control));
+        }
+    }
 
     #[test]
     fn any_bytes_round_trip(bytes in any::<Vec<u8>>(), text in r"(\PC|\s|the|<s>|<think>|'s|[0-9]){0,40}") {
