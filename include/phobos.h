@@ -594,9 +594,15 @@ void phobos_load_options_set_context(phobos_load_options *options, size_t tokens
 // share the cache, each taking what its tokens need.
 void phobos_load_options_set_sequences(phobos_load_options *options, size_t sequences);
 
+// Sizes the KV cache by the memory that is free once the weights and the working buffers have theirs. It takes
+// this share of that, above 0 and up to 1, but holds at least one context and at most `sequences`. A model that is
+// offloaded gets one. By default it holds exactly `sequences`. phobos_model_cache_use tells what it came to.
+void phobos_load_options_set_cache_share(phobos_load_options *options,
+                                         float share);
+
 // The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session goes
 // on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB, or room for two
-// for each of the `sequences` if that is more.
+// for each context that the KV cache holds if that is more.
 void phobos_load_options_set_snapshot_limit(phobos_load_options *options,
                                             uint64_t bytes);
 
@@ -606,7 +612,8 @@ void phobos_load_options_set_snapshot_limit(phobos_load_options *options,
 void phobos_load_options_set_share_prefixes(phobos_load_options *options,
                                             int enabled);
 
-// The most bytes to allocate on the card, apart from the driver's context. The default is what is free.
+// The most bytes to allocate on the card, apart from the driver's context. The default is what is free, less
+// 512 MiB for the driver's graphs and for other programs.
 void phobos_load_options_set_vram_limit(phobos_load_options *options, uint64_t bytes);
 
 // Has phobos_model_load call `callback` with `user`, on the thread that loads. NULL turns that off.
@@ -715,6 +722,13 @@ phobos_error *phobos_session_restore(const phobos_model *model,
                                      const char *path,
                                      size_t length,
                                      phobos_session **session);
+
+// Where the model shares prefixes, keeps this session apart from all that have another salt, which is any bytes:
+// neither reuses what the other has read. Give each user their own, before the session's first prompt. It starts
+// empty, and a fork inherits it.
+phobos_error *phobos_session_set_cache_salt(phobos_session *session,
+                                            const char *salt,
+                                            size_t length);
 
 // Cancels any reply, and gives the session's part of the KV cache back.
 void phobos_session_free(phobos_session *session);

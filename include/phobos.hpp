@@ -173,6 +173,7 @@ public:
     void set_threads(size_t threads) { phobos_load_options_set_threads(get(), threads); }
     void set_context(size_t tokens) { phobos_load_options_set_context(get(), tokens); }
     void set_sequences(size_t sequences) { phobos_load_options_set_sequences(get(), sequences); }
+    void set_cache_share(float share) { phobos_load_options_set_cache_share(get(), share); }
     void set_snapshot_limit(uint64_t bytes) { phobos_load_options_set_snapshot_limit(get(), bytes); }
     void set_share_prefixes(bool enabled) { phobos_load_options_set_share_prefixes(get(), enabled); }
     void set_vram_limit(uint64_t bytes) { phobos_load_options_set_vram_limit(get(), bytes); }
@@ -372,6 +373,7 @@ public:
     Result<Session> fork() const { return detail::make<Session>(phobos_session_fork, get()); }
     Result<> save(std::string_view path) const { return phobos_session_save(get(), PHOBOS_TEXT(path)); }
     void clear() { phobos_session_clear(get()); }
+    Result<> set_cache_salt(std::string_view salt) { return phobos_session_set_cache_salt(get(), PHOBOS_TEXT(salt)); }
 
     Result<> chat(const Messages &messages, const GenerateOptions &options = {}) {
         return phobos_session_chat(get(), messages.get(), options.get());

@@ -140,9 +140,17 @@ pub extern "C" fn phobos_load_options_set_sequences(
     update(options, |options| phobos_load_options(options.0.sequences(sequences)));
 }
 
+/// Sizes the KV cache by the memory that is free once the weights and the working buffers have theirs. It takes
+/// this share of that, above 0 and up to 1, but holds at least one context and at most `sequences`. A model that is
+/// offloaded gets one. By default it holds exactly `sequences`. phobos_model_cache_use tells what it came to.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_load_options_set_cache_share(options: Option<&mut phobos_load_options>, share: f32) {
+    update(options, |options| phobos_load_options(options.0.cache_share(share)));
+}
+
 /// The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session goes
 /// on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB, or room for two
-/// for each of the `sequences` if that is more.
+/// for each context that the KV cache holds if that is more.
 #[unsafe(no_mangle)]
 pub extern "C" fn phobos_load_options_set_snapshot_limit(
     options: Option<&mut phobos_load_options>,
@@ -162,7 +170,8 @@ pub extern "C" fn phobos_load_options_set_share_prefixes(
     update(options, |options| phobos_load_options(options.0.share_prefixes(enabled != 0)));
 }
 
-/// The most bytes to allocate on the card, apart from the driver's context. The default is what is free.
+/// The most bytes to allocate on the card, apart from the driver's context. The default is what is free, less
+/// 512 MiB for the driver's graphs and for other programs.
 #[unsafe(no_mangle)]
 pub extern "C" fn phobos_load_options_set_vram_limit(options: Option<&mut phobos_load_options>, bytes: u64) {
     update(options, |options| phobos_load_options(options.0.vram_limit(bytes)));

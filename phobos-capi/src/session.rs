@@ -7,7 +7,7 @@ use phobos_nn::{Canceller, FinishReason, GenerateOptions, Message, Reply, Role, 
 
 use self::phobos_finish_reason::*;
 use self::phobos_role::*;
-use crate::boundary::{Text, create, file_path, free, put, required, utf8};
+use crate::boundary::{Text, bytes, create, file_path, free, put, required, utf8};
 use crate::error::{Result, attempt, phobos_error};
 use crate::generate::phobos_generate_options;
 use crate::model::phobos_model;
@@ -190,6 +190,24 @@ pub unsafe extern "C" fn phobos_session_restore(
         let path = unsafe { file_path(path, length) }?;
         Ok(phobos_session::new(required(model, "model")?.model.restore(path)?))
     })
+}
+
+/// Where the model shares prefixes, keeps this session apart from all that have another salt, which is any bytes:
+/// neither reuses what the other has read. Give each user their own, before the session's first prompt. It starts
+/// empty, and a fork inherits it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phobos_session_set_cache_salt(
+    session: *mut phobos_session,
+    salt: *const c_char,
+    length: usize,
+) -> Option<Box<phobos_error>> {
+    // SAFETY: the header's rules for handles and text.
+    unsafe {
+        change(session, |handle| {
+            handle.session.set_cache_salt(bytes(salt, length, "salt")?);
+            Ok(())
+        })
+    }
 }
 
 /// Cancels any reply, and gives the session's part of the KV cache back.

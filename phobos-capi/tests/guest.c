@@ -174,6 +174,7 @@ static void hold_an_answer(const phobos_model *model, int has_constraints) {
 static void share_a_prefix(void) {
     phobos_load_options *options = on("cpu");
     phobos_load_options_set_share_prefixes(options, 1);
+    phobos_load_options_set_cache_share(options, 0.5f);
     phobos_model *model = load(options);
     likeliest(model);
     size_t capacity, held, reusable, cached;
@@ -183,6 +184,29 @@ static void share_a_prefix(void) {
     phobos_session_usage(session, NULL, &cached, NULL);
     assert(capacity == 512 && held == 0 && reusable == 64 && cached == 2);
     phobos_session_free(session);
+
+    for (size_t round = 0; round < 2; round++) {
+        session = session_of(model);
+        WORKS(phobos_session_set_cache_salt(session, "a\0\xff", 3));
+        WORKS(phobos_session_generate(session, PROMPT, 3, NULL));
+        phobos_session_usage(session, NULL, &cached, NULL);
+        assert(cached == 2 * round);
+        const char *piece;
+        WORKS(phobos_session_next(session, &piece, NULL));
+        phobos_session_free(session);
+    }
+    phobos_model_free(model);
+}
+
+static void take_a_small_share(void) {
+    phobos_load_options *options = on("cpu");
+    phobos_model *model;
+    size_t capacity;
+    phobos_load_options_set_cache_share(options, 1.5f);
+    FAILS(phobos_model_load(TEXT(path), options, &model), INVALID_ARGUMENT);
+    phobos_load_options_set_cache_share(options, 1e-12f);
+    phobos_model_cache_use(model = load(options), &capacity, NULL, NULL);
+    assert(capacity == 128);
     phobos_model_free(model);
 }
 
@@ -222,6 +246,7 @@ int main(int count, char **arguments) {
     log_the_choice();
     leave_in_a_load();
     share_a_prefix();
+    take_a_small_share();
     phobos_model *model = load(on("cpu"));
     uint32_t expected = likeliest(model);
     load_from_memory_and_from_a_part(expected);

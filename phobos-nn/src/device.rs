@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::backend::Backend;
 use crate::cpu::Cpu;
 use crate::graph::Graph;
-use crate::{Error, LoadOptions, Result, gpu};
+use crate::{Error, LoadOptions, Result, gpu, host};
 
 /// Where a model runs. As text: `auto`, `cuda`, `cuda:1`, `cpu`, `sim` or `sim:sm_75`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -91,15 +91,32 @@ impl Memory {
     }
 }
 
-pub(crate) fn open(
-    graph: &Graph,
-    options: &LoadOptions,
-    pages: usize,
-) -> Result<(Box<dyn Backend>, DeviceInfo)> {
+/// A backend, with what was decided for it.
+pub(crate) struct Opened {
+    pub backend: Box<dyn Backend>,
+    pub device: DeviceInfo,
+    /// The size of its KV cache.
+    pub pages: usize,
+}
+
+/// A page costs only address space until a sequence reaches it, but a busy cache reaches them all.
+fn open_cpu(graph: &Graph, options: &LoadOptions) -> Result<(Box<dyn Backend>, usize)> {
+    // The system counts the pages of the weights' file as available, though every pass reads them.
+    let free = host::available_bytes().unwrap_or(0).saturating_sub(graph.weight_bytes());
+    let free = free.min(host::spare_address_space().unwrap_or(u64::MAX));
+    let (pages, least) = (options.pages_within(graph, free, graph.state_bytes()), options.pages_for(graph));
+    let open = |pages| Cpu::new(graph, options, pages).map(|cpu| (Box::new(cpu) as Box<dyn Backend>, pages));
+    match open(pages) {
+        Err(Error::OutOfHostMemory { .. }) if pages > least => open(least),
+        opened => opened,
+    }
+}
+
+pub(crate) fn open(graph: &Graph, options: &LoadOptions) -> Result<Opened> {
     let open_on = |device: Device, fallback_reason: Option<String>| {
-        let backend = match device {
-            Device::Cpu => Box::new(Cpu::new(graph, options, pages)?),
-            _ => gpu::open(graph, &options.clone().device(device.clone()), pages)?,
+        let (backend, pages) = match device {
+            Device::Cpu => open_cpu(graph, options)?,
+            _ => gpu::open_sized(graph, &options.clone().device(device.clone()), None)?,
         };
         let device = match device {
             Device::Cuda(index) if options.manners.context.is_some() => {
@@ -110,7 +127,7 @@ pub(crate) fn open(
         let description = backend.describe();
         log::info!("running on {description}");
         let cpu_layers = backend.cpu_layers();
-        Ok((backend, DeviceInfo { device, description, fallback_reason, cpu_layers }))
+        Ok(Opened { backend, device: DeviceInfo { device, description, fallback_reason, cpu_layers }, pages })
     };
     match &options.device {
         Device::Auto => match open_on(Device::Cuda(0), None) {

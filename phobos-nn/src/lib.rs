@@ -30,6 +30,7 @@ mod events;
 mod gpu;
 mod graph;
 mod guest;
+mod host;
 mod infill;
 mod model;
 mod models;

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use phobos_gguf::{ModelFile, Tensor, Tokenizer};
 
-use crate::backend::{Backend, PAGE};
+use crate::backend::PAGE;
 use crate::chat::{self, Chat, Parser, Prompt, TEMPLATE_KEY};
 use crate::constraint::{Guide, Guides};
+use crate::device::Opened;
 use crate::engine::{Cache, Engine, Reopen};
 use crate::error::{contain, require};
 use crate::graph::{Graph, Matrix};
@@ -42,7 +43,8 @@ pub struct ModelInfo {
     /// The part of them that one token reads, which bounds the rate of decoding. It leaves out the embedding
     /// and the experts that the token does not use.
     pub weight_bytes_per_token: u64,
-    /// The size of the KV cache that its sessions share.
+    /// The size of the KV cache that its sessions share. Under a [`LoadOptions::cache_share`] that is known only
+    /// once the model is loaded, and [`ModelInfo::read`] gives the least.
     pub kv_cache_bytes: u64,
     /// The size of the recurrent state that each session holds besides, or 0 if the model has none.
     pub state_bytes: u64,
@@ -140,19 +142,32 @@ impl Model {
         open: impl FnOnce() -> phobos_gguf::Result<ModelFile>,
         options: &LoadOptions,
     ) -> Result<Model> {
-        Model::load_on(open, options, |graph, pages| device::open(graph, options, pages))
+        Model::assemble(open, options, |graph| device::open(graph, options))
     }
 
+    /// Loads onto a test's own backend, which is told how many KV pages to hold.
+    #[cfg(test)]
     pub(crate) fn load_on(
         open_file: impl FnOnce() -> phobos_gguf::Result<ModelFile>,
         options: &LoadOptions,
-        open_backend: impl FnOnce(&Graph, usize) -> Result<(Box<dyn Backend>, DeviceInfo)>,
+        open_backend: impl FnOnce(&Graph, usize) -> Result<(Box<dyn crate::backend::Backend>, DeviceInfo)>,
+    ) -> Result<Model> {
+        Model::assemble(open_file, options, |graph| {
+            let pages = options.pages_for(graph);
+            open_backend(graph, pages).map(|(backend, device)| Opened { backend, device, pages })
+        })
+    }
+
+    fn assemble(
+        open_file: impl FnOnce() -> phobos_gguf::Result<ModelFile>,
+        options: &LoadOptions,
+        open_backend: impl FnOnce(&Graph) -> Result<Opened>,
     ) -> Result<Model> {
         contain(|| {
             options.check()?;
             let file = open_file()?;
             let mut graph = models::build(&file, options)?;
-            let info = ModelInfo::new(&file, &graph, options)?;
+            let mut info = ModelInfo::new(&file, &graph, options)?;
             if info.context > info.trained_context {
                 log::warn!(
                     "the context, {}, is past the model's trained {}",
@@ -169,14 +184,14 @@ impl Model {
             let chat = Chat::new(&file, &tokenizer)?;
             let (infill, guides) = (Infill::new(&file, &tokenizer), Guides::new(info.vocab_size));
             models::quantize(&mut graph, options)?;
-            let pages = options.pages_for(&graph);
             options.go_on()?;
-            let (backend, device) = open_backend(&graph, pages)?;
+            let Opened { backend, device, pages } = open_backend(&graph)?;
+            info.kv_cache_bytes = graph.kv_bytes(pages * PAGE);
             options.go_on()?;
             let cache = Cache::new(
                 pages,
                 !graph.state_layers.is_empty(),
-                options.snapshots_for(&graph),
+                options.snapshots_for(&graph, pages),
                 options.shares_prefixes,
             );
             let ends = (0..info.vocab_size as u32).filter(|&token| tokenizer.is_end(token)).collect();

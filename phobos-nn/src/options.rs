@@ -103,6 +103,7 @@ pub struct LoadOptions {
     threads: Option<usize>,
     context: Option<usize>,
     sequences: Option<usize>,
+    pub(crate) cache_share: Option<f32>,
     snapshot_limit: Option<u64>,
     pub(crate) shares_prefixes: bool,
     progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
@@ -143,7 +144,18 @@ impl LoadOptions {
         self
     }
 
-    /// The most bytes to allocate on the card, apart from the driver's context. The default is what is free.
+    /// Sizes the KV cache by the memory that is free once the weights and the working buffers have theirs, within
+    /// any [`vram_limit`](Self::vram_limit). It takes this share of that, above 0 and up to 1, but holds at least one
+    /// context and at most [`sequences`](Self::sequences). A hybrid model's share also covers a recurrent state and
+    /// two snapshots for each context, and a model that is [offloaded](Self::offload) gets one context. By default
+    /// the cache holds exactly `sequences` contexts.
+    pub fn cache_share(mut self, share: f32) -> Self {
+        self.cache_share = Some(share);
+        self
+    }
+
+    /// The most bytes to allocate on the card, apart from the driver's context. The default is what is free, less
+    /// 512 MiB for the driver's graphs and for other programs.
     pub fn vram_limit(mut self, bytes: u64) -> Self {
         self.vram_limit = Some(bytes);
         self
@@ -151,7 +163,7 @@ impl LoadOptions {
 
     /// The most bytes of the device's memory to spend on snapshots of recurrent state, from which a session
     /// goes on when an earlier turn changes. They are allocated as they are taken. The default is 512 MiB,
-    /// or room for two for each of the [`sequences`](Self::sequences) if that is more.
+    /// or room for two for each context that the KV cache holds if that is more.
     pub fn snapshot_limit(mut self, bytes: u64) -> Self {
         self.snapshot_limit = Some(bytes);
         self
@@ -253,6 +265,10 @@ impl LoadOptions {
             let value = value.unwrap_or(1);
             require((1..=most).contains(&value), || format!("{name} must be from 1 to {most}, not {value}"))?;
         }
+        let share = self.cache_share.unwrap_or(1.0);
+        require(share > 0.0 && share <= 1.0, || {
+            format!("the cache's share must be above 0 and at most 1, not {share}")
+        })?;
         let format = self.quantize.unwrap_or(Format::Q8_0);
         require(format == Format::Q8_0, || format!("cannot quantise to {format} while loading, only to Q8_0"))
     }
@@ -277,12 +293,28 @@ impl LoadOptions {
         KvType::new(self.kv_type.unwrap_or(Format::F16), &graph.kv_layers)
     }
 
+    /// The pages that the KV cache must have, however little memory is free.
     pub(crate) fn pages_for(&self, graph: &Graph) -> usize {
-        self.context_for(graph).div_ceil(PAGE) * self.sequences.unwrap_or(1)
+        let contexts = if self.cache_share.is_some() { 1 } else { self.sequences.unwrap_or(1) };
+        self.context_pages(graph) * contexts
     }
 
-    pub(crate) fn snapshots_for(&self, graph: &Graph) -> usize {
-        let wanted = SNAPSHOTS_PER_CONTEXT * self.sequences.unwrap_or(1) as u64;
+    /// The pages that it takes when `free_bytes` are left for it, and a recurrent state has `state_bytes`.
+    pub(crate) fn pages_within(&self, graph: &Graph, free_bytes: u64, state_bytes: u64) -> usize {
+        let Some(share) = self.cache_share else { return self.pages_for(graph) };
+        let pages = self.context_pages(graph);
+        let states = (1 + SNAPSHOTS_PER_CONTEXT) as f64 * state_bytes as f64;
+        let contexts = f64::from(share) * free_bytes as f64 / (graph.kv_bytes(pages * PAGE) as f64 + states);
+        ((contexts * pages as f64) as usize).clamp(pages, pages * self.sequences.unwrap_or(1))
+    }
+
+    fn context_pages(&self, graph: &Graph) -> usize {
+        self.context_for(graph).div_ceil(PAGE)
+    }
+
+    /// For a KV cache of `pages`.
+    pub(crate) fn snapshots_for(&self, graph: &Graph, pages: usize) -> usize {
+        let wanted = SNAPSHOTS_PER_CONTEXT * pages.div_ceil(self.context_pages(graph)) as u64;
         let default = DEFAULT_SNAPSHOT_BYTES.max(wanted.saturating_mul(graph.state_bytes()));
         let limit = self.snapshot_limit.unwrap_or(default);
         limit.checked_div(graph.state_bytes()).unwrap_or(0) as usize
@@ -311,6 +343,7 @@ impl fmt::Debug for LoadOptions {
             .field("threads", &self.threads)
             .field("context", &self.context)
             .field("sequences", &self.sequences)
+            .field("cache_share", &self.cache_share)
             .field("snapshot_limit", &self.snapshot_limit)
             .field("shares_prefixes", &self.shares_prefixes)
             .field("vram_limit", &self.vram_limit)
@@ -349,8 +382,9 @@ mod tests {
         let hybrid = Tiny { layers: 4, attention_interval: 4, ..Tiny::of("qwen35") };
         let graph = models::build(&ModelFile::open(hybrid.save()).unwrap(), &LoadOptions::new()).unwrap();
         let many = LoadOptions::new().sequences(MAX_SEQUENCES);
-        assert_eq!(LoadOptions::new().snapshots_for(&graph) as u64, (512 << 20) / graph.state_bytes());
-        assert_eq!(many.snapshots_for(&graph), 2 * MAX_SEQUENCES);
-        assert_eq!(many.snapshot_limit(3 * graph.state_bytes()).snapshots_for(&graph), 3);
+        let pages = many.pages_for(&graph);
+        assert_eq!(many.snapshots_for(&graph, 1) as u64, (512 << 20) / graph.state_bytes());
+        assert_eq!(many.snapshots_for(&graph, pages), 2 * MAX_SEQUENCES);
+        assert_eq!(many.snapshot_limit(3 * graph.state_bytes()).snapshots_for(&graph, pages), 3);
     }
 }

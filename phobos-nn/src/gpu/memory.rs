@@ -19,7 +19,8 @@ use crate::{Error, LoadOptions, Memory, Result};
 const SCRATCH_BYTES: usize = 256 << 20;
 /// A prompt's pass copies most of the experts that are offloaded, however few its rows.
 const OFFLOAD_SCRATCH_BYTES: usize = 512 << 20;
-/// What a model that does not fit leaves free on the card, for other programs to start with.
+/// What a load leaves free on the card: for the driver's graphs and local memory, which come with the first passes,
+/// and for other programs to start with.
 pub(super) const RESERVE_BYTES: usize = 512 << 20;
 /// A multiple of every tile size.
 pub(super) const LEAST_ROWS: usize = 256;
@@ -67,6 +68,25 @@ fn buffer_sizes(plan: &Plan, device: &DeviceInfo, max_rows: usize) -> BTreeMap<B
     sizes
 }
 
+/// The bytes that a load may take.
+pub(super) fn room<D: Device>(device: &D, limit: usize) -> Result<usize> {
+    Ok(limit.min(device.free_bytes()?.saturating_sub(RESERVE_BYTES)))
+}
+
+/// Recurrent states come after the load, and may take half of the reserve.
+pub(super) fn require_room_for_state<D: Device>(device: &D, bytes: usize) -> Result<()> {
+    let available = device.free_bytes()?.saturating_sub(RESERVE_BYTES / 2);
+    if bytes > available {
+        return Err(Error::OutOfDeviceMemory { needed: bytes as u64, available: available as u64 });
+    }
+    Ok(())
+}
+
+/// The working buffers of a plan that is not offloaded, where there is room for its largest passes.
+pub(super) fn full_scratch_bytes(plan: &Plan, device: &DeviceInfo) -> usize {
+    buffer_sizes(plan, device, MOST_ROWS).values().sum::<usize>().min(SCRATCH_BYTES)
+}
+
 /// About the least that a plan needs, before any kernel has told the exact size of its weights.
 pub(super) fn estimate(plan: &Plan, device: &DeviceInfo, pages: usize) -> usize {
     let weights: usize = plan.parts.iter().map(|part| part.rows() * part.row_bytes()).sum();
@@ -87,7 +107,7 @@ pub(super) fn refuse_if_too_large<D: Device>(
     pages: usize,
     options: &LoadOptions,
 ) -> Result<()> {
-    if estimate(plan, device.info(), pages) <= limit.min(device.free_bytes()?) {
+    if estimate(plan, device.info(), pages) <= room(device, limit)? {
         return Ok(());
     }
     let repacks: HashSet<_> = plan.parts.iter().map(weights::repack).collect();
@@ -114,7 +134,7 @@ impl<D: Device> Resident<D> {
         ];
         let [weights, kv_cache] =
             [&groups[..2], &groups[2..]].map(|groups| groups.concat().iter().sum::<usize>());
-        let available = limit.min(device.free_bytes()?);
+        let available = room(device, limit)?;
         let room = available.saturating_sub(weights + kv_cache);
         let scratch_bytes = if plan.offloaded.is_empty() { SCRATCH_BYTES } else { OFFLOAD_SCRATCH_BYTES };
         let mut max_rows = (pages * PAGE).next_multiple_of(LEAST_ROWS).min(MOST_ROWS);

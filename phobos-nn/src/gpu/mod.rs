@@ -58,6 +58,15 @@ const MOST_RECORDED: usize = 256;
 ///
 /// [`Error::DeviceUnavailable`] is the one error after which `Auto` goes on to the CPU.
 pub(crate) fn open(graph: &Graph, options: &LoadOptions, pages: usize) -> Result<Box<dyn Backend>> {
+    Ok(open_sized(graph, options, Some(pages))?.0)
+}
+
+/// [`open`], which without `pages` takes as many as the options and the free memory allow, and returns that number.
+pub(crate) fn open_sized(
+    graph: &Graph,
+    options: &LoadOptions,
+    pages: Option<usize>,
+) -> Result<(Box<dyn Backend>, usize)> {
     match &options.device {
         crate::Device::Simulator { chip } => {
             let chip = chip.parse().map_err(|error| Error::InvalidArgument(format!("{error}")))?;
@@ -399,6 +408,9 @@ impl<D: Device> Backend for Gpu<D> {
         let (room, bytes) = (self.room(), self.resident.slots.next_bytes());
         if let Some(offload) = self.offload.as_mut().filter(|_| bytes > 0) {
             offload.make_way(&self.device, &self.stream, room, bytes)?;
+        }
+        if bytes > 0 {
+            memory::require_room_for_state(&self.device, bytes)?;
         }
         self.resident.slots.add(&self.device, &self.stream)
     }

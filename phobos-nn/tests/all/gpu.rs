@@ -1,8 +1,6 @@
 //! What the GPU backend promises beyond its values.
 
 use phobos_gguf::Tensor;
-use phobos_ir::Chip;
-use phobos_ir::sim::Simulator;
 use phobos_nn::{Device, Error, Format, LoadOptions, Model};
 
 use crate::tiny::{Tiny, save};
@@ -42,9 +40,7 @@ fn too_little_memory_is_an_error_that_says_how_much_is_needed() {
 #[test]
 fn a_model_that_cannot_fit_is_refused_before_loading_with_what_would_do() {
     let path = Tiny { format: Format::F32, width: 64, hidden: 64, ..Tiny::of("qwen35") }.save();
-    let card = |bytes: u64| {
-        LoadOptions::new().simulator(Simulator::new(Chip::SM_75).memory_bytes(bytes as usize)).offload(false)
-    };
+    let card = |bytes: u64| LoadOptions::new().simulator(crate::sizing::card_with(bytes)).offload(false);
     let refused = Model::load_with(&path, &card(100_000).progress(|step| panic!("{step:?}")));
     let Err(Error::OutOfDeviceMemory { needed, available: 100_000, .. }) = refused else {
         panic!("{refused:?}")

@@ -22,6 +22,7 @@ mod references;
 mod replies;
 mod saves;
 mod sessions;
+mod sizing;
 mod small_cards;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod soak;

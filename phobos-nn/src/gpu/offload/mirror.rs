@@ -6,7 +6,7 @@ use phobos_ir::device::{Device, Memory as _, Region};
 
 use crate::cpu::{Expert, Rows};
 use crate::gpu::stages::experts::ExpertLayer;
-use crate::{LoadOptions, Progress, Result, Stage};
+use crate::{LoadOptions, Progress, Result, Stage, host};
 
 /// The most that a layer which is not pinned can copy in one pass.
 const STAGING_BYTES: usize = 64 << 20;
@@ -40,15 +40,6 @@ fn copy_expert(layer: &ExpertLayer, expert: usize, mut to: &mut [u8]) {
     }
 }
 
-/// What Linux could give without killing a process. Other systems refuse to pin too much.
-fn available_bytes() -> Option<usize> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kib = text.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"))?;
-    let limit =
-        std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    Some((kib.trim().parse::<usize>().ok()? << 10).min(limit.unwrap_or(usize::MAX)))
-}
-
 impl<D: Device> Mirror<D> {
     pub fn new(device: &D, layers: &[ExpertLayer], options: &LoadOptions) -> Result<Self> {
         let sizes: Vec<usize> = layers.iter().map(|layer| layer.count * expert_bytes(layer)).collect();
@@ -56,7 +47,7 @@ impl<D: Device> Mirror<D> {
             |layer| (STAGING_BYTES / expert_bytes(layer)).clamp(1, layer.count) * expert_bytes(layer);
         // First, since it is needed just when no more can be pinned.
         let staging = device.allocate_pinned(layers.iter().map(staged).max().unwrap_or(0))?;
-        let available = available_bytes().unwrap_or(usize::MAX);
+        let available = host::available_bytes().map_or(usize::MAX, |bytes| bytes as usize);
         let room = available - SPARED_BYTES.min(available / 2);
         let (mut pinned, mut done, total) = (Vec::new(), 0, sizes.iter().sum::<usize>() as u64);
         for (layer, &bytes) in layers.iter().zip(&sizes) {
