@@ -203,6 +203,8 @@ def server(run: Run) -> None:
     run.bench(model, "--tests tg128@512,tg128x32")
     with run.server(model, "--ctx 1024 --sequences 64") as url:
         run.script("benches/serving.py", url)
+    with run.server(run.model(DENSE), "") as url:
+        run.script("benches/traffic.py", url)
 
 
 def agent(run: Run) -> None:

@@ -142,12 +142,8 @@ static void generate(phobos_model *model) {
     phobos_session_usage(session, &prompt, &cached, &generated);
     assert(prompt == 3 && cached == 2 && generated == 8);
 
-    const char *piece = "";
+    /* The cache has one page, which the idle session gives up. */
     WORKS(phobos_generate_options_add_stop(options, first, length));
-    WORKS(phobos_session_complete(other, "a\0b", 3, options));
-    FAILS(phobos_session_next(other, &piece, NULL), PHOBOS_ERROR_CACHE_FULL, "KV cache");
-    assert(!piece);
-    phobos_session_clear(session);
     WORKS(phobos_session_complete(other, "a\0b", 3, options));
     assert(pull(other, second) == 0 && phobos_session_finish_reason(other) == PHOBOS_FINISH_STOP);
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use crate::layout::Layout;
 use crate::sampling::{Draw, Picker};
 use crate::{Error, ExpertCache, Memory, Result};
 
@@ -231,8 +232,7 @@ pub(crate) trait Backend: Send {
     /// Takes what [`Backend::read`] gave, on a backend with the same [`Backend::layout`].
     fn write(&mut self, held: Held, bytes: &[u8]) -> Result<()>;
 
-    /// Differs between backends that lay out the same model's pages or slots differently.
-    fn layout(&self) -> String;
+    fn layout(&self) -> Layout;
 
     fn memory(&self) -> Memory;
 
@@ -243,6 +243,11 @@ pub(crate) trait Backend: Send {
 
     fn expert_cache(&self) -> Option<ExpertCache> {
         None
+    }
+
+    /// Whether it goes on reading weights from the mapped file once it has loaded.
+    fn reads_file(&self) -> bool {
+        self.cpu_layers() > 0 || self.expert_cache().is_some()
     }
 
     /// Lets that cache follow the device's free memory, as it does by itself between passes. None is in flight.

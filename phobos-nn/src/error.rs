@@ -41,11 +41,8 @@ pub enum Error {
         context: usize,
     },
 
-    /// The model's other sessions hold the rest of the KV cache.
-    #[error(
-        "the KV cache ({capacity} tokens) is full: clear or drop another session, or load the model for \
-         more sequences"
-    )]
+    /// The KV cache could not hold the request even by itself. One that fits the context waits or preempts instead.
+    #[error("the KV cache ({capacity} tokens) cannot hold the request")]
     #[non_exhaustive]
     CacheFull {
         /// The tokens that the whole cache holds.

@@ -13,8 +13,8 @@ use crate::device::Opened;
 use crate::engine::{Cache, Engine, Reopen};
 use crate::error::{contain, require};
 use crate::graph::{Graph, Matrix};
+use crate::identity::Identity;
 use crate::infill::Infill;
-use crate::saves::Identity;
 use crate::{
     CacheUse, Device, DeviceInfo, Error, GenerateOptions, LoadOptions, Memory, Message, Result, Session,
     device, gpu, models,
@@ -58,6 +58,7 @@ impl ModelInfo {
         contain(|| {
             options.check()?;
             let file = ModelFile::open(path)?;
+            let _guard = file.watch().guard()?;
             ModelInfo::new(&file, &models::build(&file, options)?, options)
         })
     }
@@ -108,7 +109,8 @@ struct Shared {
 impl Model {
     /// Loads a GGUF file, any shard of a split one, or a Hugging Face folder, with the default options.
     ///
-    /// The files are mapped, so they must not be changed in place while the model is alive.
+    /// The files are mapped. If one is changed in place while the model is alive, whatever would read it again
+    /// fails with [`Error::File`].
     pub fn load(path: impl AsRef<Path>) -> Result<Model> {
         Model::load_with(path, &LoadOptions::new())
     }
@@ -166,6 +168,7 @@ impl Model {
         contain(|| {
             options.check()?;
             let file = open_file()?;
+            let _guard = file.watch().guard()?;
             let mut graph = models::build(&file, options)?;
             let mut info = ModelInfo::new(&file, &graph, options)?;
             if info.context > info.trained_context {
@@ -195,9 +198,10 @@ impl Model {
                 options.shares_prefixes,
             );
             let ends = (0..info.vocab_size as u32).filter(|&token| tokenizer.is_end(token)).collect();
-            let layout = format!("{} {} {}", backend.layout(), info.weight_bytes, graph.kv_bytes(PAGE));
-            let identity = Identity::new(&file, &layout)?;
-            let engine = Engine::new(backend, cache, ends);
+            let layout = format!("{} {} {}", backend.layout().name, info.weight_bytes, graph.kv_bytes(PAGE));
+            let identity = Identity::new(&file, &layout, device.device != Device::Cpu)?;
+            file.watch().check()?;
+            let engine = Engine::new(backend, file.watch(), cache, ends);
             // What the sessions hold is laid out by where the layers are.
             let options = options.lasting().device(device.device.clone()).cpu_layers(device.cpu_layers);
             let reopen = move |budget: Option<u64>| {

@@ -1,52 +1,28 @@
 //! Sessions in files.
 //!
 //! After [`MAGIC`] and [`VERSION`] a file is a list of records, each a `u64` length and that many bytes,
-//! and then the SHA-256 of all that. Numbers are little-endian. The records are the model's digest, the
-//! layout's, the tokens, and the engine's own, which mean something only under the same layout.
+//! and then the SHA-256 of all that. Numbers are little-endian. The records are the digests of the model's
+//! samples and of the layout, the tokens, the digests of the vocabulary and of the weights, and the engine's own,
+//! which mean something only under the same layout and weights. A model whose file has changed cannot name
+//! its weights, and stops after the vocabulary.
+//!
+//! Format 1 is the same up to the tokens. It does not say which weights computed its cache, so that is not read.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::path::Path;
 
-use phobos_gguf::ModelFile;
+use phobos_gguf::AtomicFile;
 use sha2::{Digest, Sha256};
 
 use crate::error::contain;
+use crate::identity::vocabulary_digest;
 use crate::{Error, Model, Result, Session};
 
 const MAGIC: &[u8; 16] = b"Phobos session\n\0";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HEADER_BYTES: u64 = 20;
 const DIGEST_BYTES: u64 = 32;
-
-/// What a saved session must agree with.
-pub(crate) struct Identity {
-    model: [u8; 32],
-    layout: [u8; 32],
-}
-
-impl Identity {
-    /// Training changes a tensor throughout, so a few samples of each tell models apart. `layout` stands for
-    /// all else that gives the cache's bytes their meaning.
-    pub fn new(file: &ModelFile, layout: &str) -> Result<Identity> {
-        const SAMPLE: usize = 256;
-        let (mut model, architecture) = (Sha256::new(), file.architecture()?);
-        let mut settings: Vec<_> = file.metadata().filter(|(key, _)| key.starts_with(architecture)).collect();
-        settings.sort_by_key(|&(key, _)| key);
-        let mut tensors: Vec<_> = file.tensors().iter().collect();
-        tensors.sort_by_key(|tensor| tensor.name());
-        for tensor in tensors {
-            let bytes = tensor.bytes();
-            model.update(tensor.name());
-            model.update((bytes.len() as u64).to_le_bytes());
-            for start in [0, bytes.len() / 2, bytes.len().saturating_sub(SAMPLE)] {
-                model.update(&bytes[start..bytes.len().min(start + SAMPLE)]);
-            }
-        }
-        let layout = Sha256::digest(format!("{} {layout} {settings:?}", env!("CARGO_PKG_VERSION")));
-        Ok(Identity { model: model.finalize().into(), layout: layout.into() })
-    }
-}
 
 fn refusal(path: &Path, cause: impl ToString) -> Error {
     Error::SavedSession { path: path.into(), cause: cause.to_string() }
@@ -76,6 +52,7 @@ impl Writer<'_> {
 
 pub(crate) struct Reader<'a> {
     path: &'a Path,
+    version: u32,
     records: io::Take<BufReader<File>>,
 }
 
@@ -94,9 +71,10 @@ impl<'a> Reader<'a> {
         if &magic != MAGIC {
             return invalid("this is not a saved session".into());
         }
-        if let version @ (0 | 2..) = u32::from_le_bytes(version) {
+        let version = u32::from_le_bytes(version);
+        if !(1..=VERSION).contains(&version) {
             return invalid(format!(
-                "it is saved in format {version}, and this version reads format {VERSION}"
+                "it is saved in format {version}, and this version reads formats up to {VERSION}"
             ));
         }
         file.rewind()?;
@@ -107,7 +85,7 @@ impl<'a> Reader<'a> {
             return invalid("the saved session is damaged or cut off".into());
         }
         file.seek(io::SeekFrom::Start(HEADER_BYTES))?;
-        Ok(Reader { path, records: file.take(size - HEADER_BYTES - DIGEST_BYTES) })
+        Ok(Reader { path, version, records: file.take(size - HEADER_BYTES - DIGEST_BYTES) })
     }
 
     pub fn record(&mut self) -> Result<Vec<u8>> {
@@ -133,25 +111,33 @@ impl<'a> Reader<'a> {
 
 impl Session {
     /// Writes the session's tokens and its part of the cache to a file, whole or not at all, for
-    /// [`Model::restore`]. The model's other sessions wait meanwhile.
+    /// [`Model::restore`]. The model's other sessions wait meanwhile. The file holds nothing of theirs, or of
+    /// text that this one has forgotten.
+    ///
+    /// A model's first save or restore also reads all its weights, to tell it from every other model.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, identity) = (path.as_ref(), self.model.identity());
         contain(|| {
-            let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-            let draft = tempfile::NamedTempFile::new_in(folder).map_err(|error| refusal(path, error))?;
+            let draft = AtomicFile::create(path).map_err(|error| refusal(path, error))?;
             let mut writer = Writer { path, file: BufWriter::new(draft.as_file()), digest: Sha256::new() };
             writer.raw(MAGIC)?;
             writer.raw(&VERSION.to_le_bytes())?;
-            writer.record(&identity.model)?;
+            writer.record(&identity.samples)?;
             writer.record(&identity.layout)?;
             writer.numbers(&self.tokens)?;
-            self.model.engine().save(self.sequence, &mut writer)?;
+            writer.record(&vocabulary_digest(self.model.tokenizer()))?;
+            match identity.weights() {
+                Ok(weights) => {
+                    writer.record(&weights)?;
+                    self.model.engine().save(self.sequence, self.tokens.len(), &mut writer)?;
+                }
+                // The conversation is still worth keeping.
+                Err(error) => log::warn!("{}: only the tokens are saved, since {error}", path.display()),
+            }
             writer.raw(&writer.digest.clone().finalize())?;
-            let written = writer.file.flush().and_then(|()| draft.as_file().sync_all());
+            let written = writer.file.flush();
             drop(writer);
-            written
-                .and_then(|()| draft.persist(path).map(drop).map_err(io::Error::from))
-                .map_err(|error| refusal(path, error))
+            written.and_then(|()| draft.commit()).map_err(|error| refusal(path, error))
         })
     }
 }
@@ -165,19 +151,27 @@ impl Model {
         let (path, identity) = (path.as_ref(), self.identity());
         contain(|| {
             let mut reader = Reader::open(path).map_err(|error| refusal(path, error))?;
-            if reader.record()? != identity.model {
-                return Err(refusal(
-                    path,
-                    format!("it was saved with another model than {}", self.info().name),
-                ));
-            }
+            let same = |record: Vec<u8>, digest: &[u8], part: &str| {
+                let cause = || {
+                    format!("it was saved with another model than {}: the {part} differ", self.info().name)
+                };
+                if record == digest { Ok(()) } else { Err(refusal(path, cause())) }
+            };
+            same(reader.record()?, &identity.samples, "weights")?;
             let (layout, tokens) = (reader.record()?, reader.numbers()?);
+            if reader.version >= 2 {
+                same(reader.record()?, &vocabulary_digest(self.tokenizer()), "vocabularies")?;
+            }
+            let has_cache = reader.version >= 2 && reader.records.limit() > 0;
+            if has_cache {
+                same(reader.record()?, &identity.weights()?, "weights")?;
+            }
             reader.expect(self.check_tokens(&tokens).is_ok())?;
             if tokens.len() > self.info().context {
                 return Err(Error::ContextExceeded { needed: tokens.len(), context: self.info().context });
             }
             let mut session = self.session();
-            let cache = (layout == identity.layout).then_some(&mut reader);
+            let cache = (has_cache && layout == identity.layout).then_some(&mut reader);
             self.engine().restore(session.sequence, &tokens, cache).map_err(|error| match error {
                 // A backend does not know where the bytes that it refuses came from.
                 Error::InvalidArgument(cause) => refusal(path, cause),

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use crate::backend::{Backend, Batch, Held, Output, PageId, SlotId, Want, greedy};
+use crate::layout::Layout;
 use crate::tiny::{END_OF_TURN, EOS, FIRST_WORD, START_OF_TURN, Tiny};
 use crate::{Device, DeviceInfo, Error, FinishReason, GenerateOptions, LoadOptions, Memory, Model, Result};
 
@@ -79,8 +80,8 @@ impl Backend for Scripted {
         unreachable!("saving is tested on real backends")
     }
 
-    fn layout(&self) -> String {
-        self.describe()
+    fn layout(&self) -> Layout {
+        Layout::unsaved()
     }
 
     fn memory(&self) -> Memory {

@@ -1,11 +1,15 @@
 //! The backend of a model whose first layers are on the GPU, and whose others are on the CPU with its head.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::backend::{Backend, Batch, Held, Output, PageId, Slice, SlotId, Want};
 use crate::cpu::Cpu;
 use crate::graph::Graph;
+use crate::layout::Layout;
 use crate::{Error, ExpertCache, LoadOptions, Memory, Result};
+
+const HEADER: usize = size_of::<u64>();
 
 pub(crate) struct Split {
     /// Its logits are the residual.
@@ -41,6 +45,13 @@ impl Split {
     fn both(&mut self, mut work: impl FnMut(&mut dyn Backend) -> Result<()>) -> Result<()> {
         work(&mut *self.gpu).and_then(|()| work(&mut self.cpu))
     }
+}
+
+/// Where the CPU's part starts in what [`Split::read`] gave.
+fn boundary(bytes: &[u8]) -> Option<usize> {
+    let (&length, rest) = bytes.split_first_chunk::<HEADER>()?;
+    let length = u64::from_le_bytes(length);
+    (length <= rest.len() as u64).then(|| HEADER + length as usize)
 }
 
 impl Backend for Split {
@@ -108,15 +119,20 @@ impl Backend for Split {
     }
 
     fn write(&mut self, held: Held, bytes: &[u8]) -> Result<()> {
-        let parts = (bytes.split_first_chunk())
-            .and_then(|(&length, rest)| rest.split_at_checked(u64::from_le_bytes(length) as usize));
-        let (first, second) =
-            parts.ok_or_else(|| Error::InvalidArgument("the saved cache is cut short".into()))?;
-        self.gpu.write(held, first).and_then(|()| self.cpu.write(held, second))
+        let boundary =
+            boundary(bytes).ok_or_else(|| Error::InvalidArgument("the saved cache is cut short".into()))?;
+        self.gpu.write(held, &bytes[HEADER..boundary]).and_then(|()| self.cpu.write(held, &bytes[boundary..]))
     }
 
-    fn layout(&self) -> String {
-        format!("{}, then {} layers of {}", self.gpu.layout(), self.cpu_layers, self.cpu.layout())
+    fn layout(&self) -> Layout {
+        let (gpu, cpu) = (self.gpu.layout(), self.cpu.layout());
+        let name = format!("{}, then {} layers of {}", gpu.name, self.cpu_layers, cpu.name);
+        let scrub = move |held, length, bytes: &mut [u8]| {
+            let Some(boundary) = boundary(bytes) else { return bytes.fill(0) };
+            (gpu.scrub)(held, length, &mut bytes[HEADER..boundary]);
+            (cpu.scrub)(held, length, &mut bytes[boundary..]);
+        };
+        Layout { name, scrub: Arc::new(scrub) }
     }
 
     fn memory(&self) -> Memory {

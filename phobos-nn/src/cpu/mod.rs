@@ -15,6 +15,8 @@ mod product;
 mod simd;
 mod team;
 
+use std::sync::Arc;
+
 use phobos_ir::env;
 
 use self::attention::KvLayer;
@@ -29,6 +31,7 @@ use self::product::Rounding;
 use self::team::Team;
 use crate::backend::{Backend, Batch, Held, Output, PAGE, PageId, SlotId, Span, Want, cut};
 use crate::graph::{Graph, NodeId, Op, SegmentKind};
+use crate::layout::{Layout, scrub_page};
 use crate::options::RouterWatch;
 use crate::{Error, LoadOptions, Memory, Result};
 
@@ -253,9 +256,22 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    /// The number rises with each change to [`KvLayer`] or [`State`].
-    fn layout(&self) -> String {
-        "CPU 2".into()
+    /// The number in its name rises with each change to [`KvLayer`] or [`State`].
+    fn layout(&self) -> Layout {
+        let Graph { kv_layers, kv_type, .. } = &self.graph;
+        let arrays = kv_layers.iter().flat_map(|heads| [kv_type.bytes(heads.size)].repeat(2 * heads.kv));
+        let pitches = Vec::from_iter(arrays);
+        // A state is cleared at its first position, and takes in only its own sequence's rows.
+        let scrub = move |held, length, bytes: &mut [u8]| {
+            if let Held::Page(_) = held {
+                scrub_page(bytes, &pitches, length);
+            }
+        };
+        Layout { name: "CPU 2".into(), scrub: Arc::new(scrub) }
+    }
+
+    fn reads_file(&self) -> bool {
+        true
     }
 
     fn memory(&self) -> Memory {

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use super::pool::Pool;
+use crate::Error;
 use crate::backend::{Held, PAGE, PageId, SlotId};
-use crate::{Error, Result};
 
 /// Never used twice.
 pub(crate) type SequenceId = u64;
@@ -26,9 +26,16 @@ pub(crate) struct Sequence {
     pub slot: Option<SlotId>,
     /// From the shortest to the longest.
     snapshots: Vec<Snapshot>,
+    /// How many jobs had been started when it last had one, or was forked.
+    pub last_used: u64,
 }
 
 impl Sequence {
+    /// The pages that it will not write to again.
+    pub fn full_pages(&self) -> &[PageId] {
+        &self.pages[..self.computed / PAGE]
+    }
+
     /// Its length and its slot.
     pub fn last_snapshot(&self) -> Option<(usize, SlotId)> {
         self.snapshots.last().map(|snapshot| (snapshot.length, snapshot.slot))
@@ -176,24 +183,17 @@ impl Cache {
         }
     }
 
-    /// Gives a sequence a slot and pages of its own for `length` positions, or takes nothing.
-    pub(super) fn reserve(&mut self, id: SequenceId, length: usize) -> Result<()> {
-        let partial = self[id].computed / PAGE;
-        let copies =
-            |cache: &Cache| cache[id].pages.get(partial).is_some_and(|&page| cache.pages.is_shared(page));
-        let added = length.div_ceil(PAGE).saturating_sub(self[id].pages.len());
-        while added + usize::from(copies(self)) > self.pages.available() {
-            if !self.shorten_leftover() {
-                return Err(Error::CacheFull { capacity: self.pages.size() * PAGE });
-            }
-        }
-        while self.needs_slot(id) && self.slots.available() == 0 {
-            if !self.evict_snapshot() {
-                let unforeseen = || Error::Internal("no slot was added for a sequence".into());
-                return Err(self.slot_refusal.as_ref().map_or_else(unforeseen, Error::again));
-            }
-        }
+    /// The free pages that [`Cache::reserve`] would take.
+    pub(super) fn missing_pages(&self, id: SequenceId, length: usize) -> usize {
+        length.div_ceil(PAGE).saturating_sub(self[id].pages.len()) + usize::from(self.shares_next_page(id))
+    }
 
+    fn shares_next_page(&self, id: SequenceId) -> bool {
+        self[id].pages.get(self[id].computed / PAGE).is_some_and(|&page| self.pages.is_shared(page))
+    }
+
+    /// Gives a sequence a slot and pages of its own for `length` positions. Enough of both must be free.
+    pub(super) fn reserve(&mut self, id: SequenceId, length: usize) {
         if self.needs_slot(id) {
             let to = self.slots.allocate();
             if let Some(from) = self.get_mut(id).slot.replace(to) {
@@ -201,16 +201,15 @@ impl Cache {
                 self.slots.release(from);
             }
         }
-        let copies = copies(self);
+        let copies = self.shares_next_page(id);
         let sequence = entry(&mut self.sequences, id);
         if copies {
             let to = self.pages.allocate();
-            let from = std::mem::replace(&mut sequence.pages[partial], to);
+            let from = std::mem::replace(&mut sequence.pages[sequence.computed / PAGE], to);
             self.chores.push(Chore::CopyPage { from, to });
             self.pages.release(from);
         }
-        sequence.pages.extend((0..added).map(|_| self.pages.allocate()));
-        Ok(())
+        sequence.pages.extend((sequence.pages.len()..length.div_ceil(PAGE)).map(|_| self.pages.allocate()));
     }
 
     pub(super) fn keep_drafts(&mut self, id: SequenceId, count: usize) {
@@ -221,6 +220,10 @@ impl Cache {
 
     fn needs_slot(&self, id: SequenceId) -> bool {
         self.is_recurrent && self[id].slot.is_none_or(|slot| self.slots.is_shared(slot))
+    }
+
+    pub(super) fn lacks_free_slot(&self, id: SequenceId) -> bool {
+        self.needs_slot(id) && self.slots.available() == 0
     }
 
     /// Whether to ask the device for a slot before these sequences run.
@@ -266,7 +269,7 @@ impl Cache {
     /// Drops the snapshot that saves the fewest tokens for its age, which thins out old turns and keeps the
     /// end of a long prompt. The newest half go last, since the next prompts go on from those however short
     /// their turns are. Says whether there was one.
-    fn evict_snapshot(&mut self) -> bool {
+    pub(super) fn evict_snapshot(&mut self) -> bool {
         let (now, spared) = (self.snapshots_taken, self.most_snapshots as u64 / 2);
         let worths = self.sequences.values().flat_map(|sequence| {
             sequence.snapshots.iter().scan(0, move |previous, snapshot| {

@@ -3,16 +3,20 @@
 use std::thread;
 use std::time::Duration;
 
+use phobos_gguf::Watch;
+
 use super::Shared;
 use super::cache::Chore;
 use super::job::Reader;
 use super::schedule::Flight;
-use crate::Result;
 use crate::backend::{Backend, Output, Slice};
 use crate::error::contain;
+use crate::{Error, Result};
 
 pub(super) struct Driver {
     pub backend: Box<dyn Backend>,
+    /// The model's files.
+    pub watch: Watch,
     /// The first `flying` have been planned and have not landed, the older first.
     flights: [Flight; 2],
     flying: usize,
@@ -20,8 +24,8 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub fn new(backend: Box<dyn Backend>) -> Driver {
-        Driver { backend, flights: Default::default(), flying: 0, output: Output::default() }
+    pub fn new(backend: Box<dyn Backend>, watch: Watch) -> Driver {
+        Driver { backend, watch, flights: Default::default(), flying: 0, output: Output::default() }
     }
 
     /// Starts a pass if it can, so that the device never waits for the host, and otherwise lands one. Says
@@ -48,7 +52,17 @@ impl Driver {
     }
 
     pub fn tend(&mut self, shared: &Shared) {
-        self.attempt(shared, |driver| driver.backend.tend().map(|()| false));
+        self.attempt(shared, |driver| driver.reading(|driver| driver.backend.tend()).map(|()| false));
+    }
+
+    /// Does `work`, in which the backend may read the model's files, and fails if those change before it ends.
+    pub fn reading<T>(&mut self, work: impl FnOnce(&mut Driver) -> Result<T>) -> Result<T> {
+        if !self.backend.reads_file() {
+            return work(self);
+        }
+        let _guard = self.watch.guard()?;
+        let result = work(self)?;
+        Ok(self.watch.check().map(|()| result)?)
     }
 
     fn attempt(&mut self, shared: &Shared, work: impl FnOnce(&mut Driver) -> Result<bool>) -> bool {
@@ -58,7 +72,8 @@ impl Driver {
                 Ok(())
             });
             (self.flights, self.flying) = Default::default();
-            shared.lock().schedule.fail(&error);
+            let changed_file = || self.watch.check().err().filter(|_| matches!(error, Error::File(_)));
+            shared.lock().schedule.fail(|| changed_file().map_or_else(|| error.again(), Error::from));
             true
         })
     }
@@ -82,7 +97,7 @@ impl Driver {
                 return Ok(false);
             }
             if self.flying == 0 {
-                state.schedule.refuse_one();
+                state.schedule.refuse_first();
                 return Ok(true);
             }
         }
@@ -100,19 +115,10 @@ impl Driver {
 
     /// Under a pace this may run only a part of the oldest pass. Says whether it has landed.
     fn land(&mut self, shared: &Shared) -> Result<bool> {
-        let flight = &mut self.flights[0];
-        let slice = if flight.queued { None } else { shared.lock().pacer.slice() };
-        let endless = Slice { length: Duration::MAX, used: Duration::ZERO };
-        if let Some(mut slice) = slice.or(flight.is_cut.then_some(endless)) {
-            flight.is_cut =
-                !self.backend.run_slice(&flight.batch, flight.want, &mut self.output, &mut slice)?;
-            shared.lock().pacer.account(slice, flight.is_cut);
-            if flight.is_cut {
-                return Ok(false);
-            }
-        } else {
-            self.backend.run(&flight.batch, flight.want, &mut self.output)?;
+        if !self.reading(|driver| driver.run_oldest(shared))? {
+            return Ok(false);
         }
+        let flight = &mut self.flights[0];
         read_logits(flight, &mut self.output);
         let mut state = shared.lock();
         state.schedule.land(flight, &self.output);
@@ -120,6 +126,20 @@ impl Driver {
         self.flights.swap(0, 1);
         self.flying -= 1;
         Ok(true)
+    }
+
+    fn run_oldest(&mut self, shared: &Shared) -> Result<bool> {
+        let flight = &mut self.flights[0];
+        let slice = if flight.queued { None } else { shared.lock().pacer.slice() };
+        let endless = Slice { length: Duration::MAX, used: Duration::ZERO };
+        if let Some(mut slice) = slice.or(flight.is_cut.then_some(endless)) {
+            flight.is_cut =
+                !self.backend.run_slice(&flight.batch, flight.want, &mut self.output, &mut slice)?;
+            shared.lock().pacer.account(slice, flight.is_cut);
+        } else {
+            self.backend.run(&flight.batch, flight.want, &mut self.output)?;
+        }
+        Ok(!flight.is_cut)
     }
 }
 

@@ -1,10 +1,11 @@
 //! One call's or reply's work on a sequence.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 
 use super::cache::{Sequence, SequenceId};
 use super::lookup::Lookup;
-use crate::backend::{NO_TOKEN, PAGE};
+use crate::backend::{NO_TOKEN, PAGE, STEADY_ROWS};
 use crate::constraint::Guide;
 use crate::sampling::{Dice, Sampler};
 use crate::{Error, GenerateOptions, Logprobs, Result};
@@ -42,6 +43,11 @@ pub(crate) struct Job {
     pub(super) serial: u64,
     pub(super) sequence: SequenceId,
     pub(super) demand: Demand,
+    pub(super) priority: i32,
+    /// Whether it had its pages and slot when it last asked for them, and has not been preempted since.
+    pub(super) is_admitted: bool,
+    /// The passes in a row that gave it no rows though it was admitted.
+    pub(super) skipped: usize,
     /// The first position whose output is still to come. All later ones are wanted too.
     pub(super) wanted_from: usize,
     /// The most wanted rows in a pass.
@@ -76,6 +82,9 @@ impl Job {
             serial: 0,
             sequence: 0,
             demand: Demand::Asleep,
+            priority: 0,
+            is_admitted: false,
+            skipped: 0,
             wanted_from,
             stride: 1,
             marks: Vec::new(),
@@ -109,6 +118,7 @@ impl Job {
     ) -> Job {
         let dice = Dice::new(options);
         Job {
+            priority: options.priority,
             marks,
             to_generate: count,
             dice,
@@ -141,11 +151,25 @@ impl Job {
         self.serial
     }
 
-    /// Whether it is to be given rows.
+    /// Whether it is to be given rows. A preempted reply waits until its reader has nothing left, so that a slow
+    /// reader does not cause a recomputation for each token.
     pub(super) fn is_running(&self) -> bool {
+        let lead = if self.is_admitted { LEAD } else { 1 };
         self.end.is_none()
             && self.demand > Demand::Asleep
-            && (self.to_generate == 0 || self.outbox.len() < LEAD)
+            && (self.to_generate == 0 || self.outbox.len() < lead)
+    }
+
+    /// The lowest goes first.
+    pub(super) fn rank(&self) -> (Reverse<i32>, u64) {
+        (Reverse(self.priority), self.serial)
+    }
+
+    /// The positions that it needs pages for: all its tokens, a row that the device feeds, and any drafts.
+    pub(super) fn reserved_length(&self, sequence: &Sequence) -> usize {
+        let drafts =
+            if self.lookup.is_some() { self.to_generate.min(STEADY_ROWS).saturating_sub(1) } else { 0 };
+        (sequence.tokens.len() + drafts).max(sequence.computed + 1)
     }
 
     /// The most rows that it can use in the next pass.

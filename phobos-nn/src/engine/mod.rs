@@ -5,6 +5,7 @@
 //! on its own thread with no hand-over. Only a poll, which must not wait, starts a thread of the engine's,
 //! unless a cache of experts needs one to give memory back while the model is idle.
 
+mod admission;
 mod cache;
 mod driver;
 mod job;
@@ -22,6 +23,8 @@ use std::fmt;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Duration;
+
+use phobos_gguf::Watch;
 
 pub(crate) use self::cache::{Cache, SequenceId};
 use self::driver::Driver;
@@ -166,7 +169,7 @@ impl Shared {
 
 impl Engine {
     /// `ends` are the tokens that end a turn.
-    pub fn new(backend: Box<dyn Backend>, cache: Cache, ends: Vec<u32>) -> Engine {
+    pub fn new(backend: Box<dyn Backend>, watch: Watch, cache: Cache, ends: Vec<u32>) -> Engine {
         let state = State {
             schedule: Schedule::new(cache, ends),
             pacer: Pacer::default(),
@@ -175,7 +178,7 @@ impl Engine {
             budget: None,
             memory: backend.memory(),
             expert_cache: backend.expert_cache(),
-            driver: Some(Box::new(Driver::new(backend))),
+            driver: Some(Box::new(Driver::new(backend, watch))),
             borrowers: 0,
             waiting: 0,
             worker_is_idle: false,
@@ -205,7 +208,7 @@ impl Engine {
     pub fn set_budget(&self, bytes: u64) -> Result<()> {
         self.borrow_driver(|driver| {
             self.shared.lock().budget = Some(bytes);
-            driver.backend.set_budget(bytes)
+            driver.reading(|driver| driver.backend.set_budget(bytes))
         })
     }
 

@@ -5,6 +5,7 @@ use std::thread;
 
 use super::Engine;
 use crate::backend::{Backend, Batch, Held, Output, PageId, SlotId, Want};
+use crate::layout::Layout;
 use crate::{Error, Memory, Result};
 
 /// Makes a backend like the one that the model was loaded with, under another limit on its memory if one is given.
@@ -14,7 +15,7 @@ pub(crate) type Reopen = dyn Fn(Option<u64>) -> Result<Box<dyn Backend>> + Send 
 struct Parked {
     held: HashMap<Held, Vec<u8>>,
     slots: usize,
-    layout: String,
+    layout: Layout,
 }
 
 impl Parked {
@@ -60,7 +61,7 @@ impl Backend for Parked {
         Ok(())
     }
 
-    fn layout(&self) -> String {
+    fn layout(&self) -> Layout {
         self.layout.clone()
     }
 
@@ -86,7 +87,7 @@ impl Engine {
             let read = |held| Ok((held, driver.backend.read(held)?));
             let held = in_use.into_iter().map(read).collect::<Result<_>>().unwrap_or_else(|error| {
                 log::warn!("the sessions will read their tokens again, since {error}");
-                self.shared.lock().schedule.fail(&error);
+                self.shared.lock().schedule.fail(|| error.again());
                 HashMap::new()
             });
             driver.backend = Box::new(Parked { held, slots, layout: driver.backend.layout() });
@@ -98,7 +99,10 @@ impl Engine {
         self.borrow_driver(|driver| {
             if let Some(reopen) = reopen.filter(|_| self.is_paused()) {
                 let budget = self.shared.lock().budget;
+                let guard = driver.watch.guard()?;
                 let mut backend = reopen(budget)?;
+                driver.watch.check()?;
+                drop(guard);
                 let (in_use, slots) = {
                     let cache = &self.shared.lock().schedule.cache;
                     (cache.in_use(), cache.slot_count())

@@ -55,18 +55,6 @@ impl Cache {
         }
     }
 
-    /// Takes the last page of the oldest leftover, and says whether there was one. So a short request costs a
-    /// long conversation no more than its end.
-    pub(super) fn shorten_leftover(&mut self) -> bool {
-        let Some(&oldest) = self.leftovers.first() else { return false };
-        self.rewind(oldest, (self[oldest].pages.len() - 1) * PAGE);
-        if self[oldest].computed == 0 {
-            self.leftovers.remove(0);
-            self.close(oldest);
-        }
-        true
-    }
-
     /// Releases what no prompt could use: all past a leftover's last snapshot, and one that is empty.
     pub(super) fn tidy_leftovers(&mut self) {
         for id in std::mem::take(&mut self.leftovers) {

@@ -1,15 +1,19 @@
 //! Decides which rows each pass takes, and hands its results out. Nothing here touches the device.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::cache::{Cache, Chore, SequenceId};
 use super::job::{Demand, Job, Reader};
+use crate::Error;
 use crate::backend::{Batch, Fed, Output, PAGE, REVOCABLE_ROWS, STEADY_ROWS, Want};
 use crate::sampling::Draw;
-use crate::{Error, Result};
 
 /// The most rows of prompts in a pass that replies are waiting on. More would stall those for little gain.
 const PROMPT_BESIDE_DECODE: usize = 512;
+
+/// A job that has sat out this many passes goes first in the next, whatever its priority, so that none starves.
+pub(super) const MAX_SKIPPED: usize = 64;
 
 /// A pass, from its planning until its results are handed out.
 pub(super) struct Flight {
@@ -51,6 +55,8 @@ pub(super) struct Schedule {
     serial: u64,
     /// The tokens that end a turn.
     ends: Vec<u32>,
+    /// The indices of the admitted jobs while a pass is planned. Kept for its capacity.
+    admitted: Vec<usize>,
 }
 
 fn find(jobs: &mut [Job], serial: u64) -> Option<&mut Job> {
@@ -61,7 +67,7 @@ fn find(jobs: &mut [Job], serial: u64) -> Option<&mut Job> {
 /// Starting and ending jobs.
 impl Schedule {
     pub fn new(cache: Cache, ends: Vec<u32>) -> Schedule {
-        Schedule { cache, jobs: Vec::new(), serial: 0, ends }
+        Schedule { cache, jobs: Vec::new(), serial: 0, ends, admitted: Vec::new() }
     }
 
     pub fn job(&mut self, id: SequenceId) -> Option<&mut Job> {
@@ -96,6 +102,7 @@ impl Schedule {
         self.serial += 1;
         let end = (computed == kept + tokens.len()).then_some(Ok(()));
         (job.serial, job.sequence, job.end) = (self.serial, id, end);
+        self.cache.get_mut(id).last_used = self.serial;
         self.jobs.push(job);
         computed
     }
@@ -104,6 +111,7 @@ impl Schedule {
     pub fn stop(&mut self, id: SequenceId) -> Option<Job> {
         let index = self.jobs.iter().position(|job| job.sequence == id)?;
         self.settle(id);
+        self.cache.get_mut(id).last_used = self.serial;
         Some(self.jobs.remove(index))
     }
 
@@ -117,6 +125,7 @@ impl Schedule {
     }
 
     pub fn fork(&mut self, origin: SequenceId) -> SequenceId {
+        self.cache.get_mut(origin).last_used = self.serial;
         let fork = self.cache.open(Some(origin));
         // The state is about to take in drafts, which the fork knows nothing of.
         if self.job(origin).is_some_and(|job| job.drafts > 0) {
@@ -160,26 +169,50 @@ impl Schedule {
         if self.jobs.iter().any(needs_answer) {
             return false;
         }
-
-        let decode = self.seat(flight, max_rows, |rows| rows == 1);
-        let room = (max_rows - decode).min(if decode > 0 { PROMPT_BESIDE_DECODE } else { usize::MAX });
-        let prompts = self.seat(flight, room, |rows| rows > 1);
-        self.add_drafts(flight, steady_rows.saturating_sub(decode + prompts));
-        flight.seats.sort_unstable_by_key(|seat| (seat.rows + seat.drafts > 1, seat.job));
-        self.write_batch(flight);
+        let mut admitted = std::mem::take(&mut self.admitted);
+        if self.admit(&mut admitted) {
+            let rows = self.seat_all(flight, &mut admitted, max_rows);
+            self.add_drafts(flight, steady_rows.saturating_sub(rows));
+            flight.seats.sort_unstable_by_key(|seat| (seat.rows + seat.drafts > 1, seat.job));
+            self.write_batch(flight);
+        }
+        self.admitted = admitted;
         !flight.seats.is_empty()
     }
 
-    /// Shares `room` out, oldest first, among the jobs whose wish for rows `fits`. Returns the rows given.
-    fn seat(&mut self, flight: &mut Flight, room: usize, fits: impl Fn(usize) -> bool) -> usize {
-        let mut given = 0;
-        for job in self.jobs.iter().filter(|job| job.is_running()) {
-            let wish = job.next_rows(&self.cache[job.sequence]);
-            if given < room && fits(wish) && reserve(&mut self.cache, job).is_ok() {
-                let rows = wish.min(room - given);
-                flight.seats.push(Seat { job: job.serial, rows, drafts: 0, answers: 0..0, reader: None });
-                given += rows;
-            }
+    /// Gives a row to each job that decodes, and shares the rest out among prompts. Returns the rows given.
+    fn seat_all(&mut self, flight: &mut Flight, admitted: &mut Vec<usize>, max_rows: usize) -> usize {
+        let Schedule { jobs, cache, .. } = self;
+        let top_priority = admitted.first().map(|&index| jobs[index].priority);
+        admitted.retain(|&index| jobs[index].next_rows(&cache[jobs[index].sequence]) > 0);
+        admitted.iter().for_each(|&index| jobs[index].skipped += 1);
+        let wish = |index: usize| jobs[index].next_rows(&cache[jobs[index].sequence]);
+        let overdue = |index: usize| jobs[index].skipped.saturating_sub(MAX_SKIPPED);
+        let mut seat = |index: usize, rows: usize| {
+            let seat = Seat { job: jobs[index].serial, rows, drafts: 0, answers: 0..0, reader: None };
+            flight.seats.extend((rows > 0).then_some(seat));
+            rows
+        };
+        admitted.sort_unstable_by_key(|&index| (Reverse(overdue(index)), jobs[index].rank()));
+        let decoding = admitted.iter().filter(|&&index| wish(index) == 1).take(max_rows);
+        let mut given: usize = decoding.map(|&index| seat(index, 1)).sum();
+
+        // A prompt's rows slow the whole pass, so those of a lower priority wait.
+        admitted.retain(|&index| {
+            wish(index) > 1 && (Some(jobs[index].priority) == top_priority || overdue(index) > 0)
+        });
+        let Some(&first) = admitted.first() else { return given };
+        let most = if given > 0 { max_rows.min(given + PROMPT_BESIDE_DECODE) } else { max_rows };
+        // Half of the rows are kept for the first in rank. The rest go to the shortest, which then need not wait
+        // for a long prompt to end.
+        let mut kept = wish(first).min((most - given).div_ceil(2));
+        admitted.sort_unstable_by_key(|&index| {
+            let sequence = &cache[jobs[index].sequence];
+            (sequence.tokens.len() - sequence.computed, jobs[index].serial)
+        });
+        for &index in admitted.iter() {
+            kept = if index == first { 0 } else { kept };
+            given += seat(index, wish(index).min(most - given - kept));
         }
         given
     }
@@ -189,10 +222,7 @@ impl Schedule {
             let Some(job) = find(&mut self.jobs, seat.job) else { continue };
             let sequence = &self.cache[job.sequence];
             let (length, drafts) = (sequence.tokens.len(), room.min(job.to_generate.saturating_sub(1)));
-            if sequence.computed + 1 == length
-                && job.lookup.as_ref().is_some_and(|lookup| lookup.is_sure())
-                && self.cache.reserve(job.sequence, length + drafts).is_ok()
-            {
+            if sequence.computed + 1 == length && job.lookup.as_ref().is_some_and(|lookup| lookup.is_sure()) {
                 seat.drafts = drafts;
                 room -= drafts;
             }
@@ -238,6 +268,7 @@ impl Schedule {
             seat.answers = first_answer..batch.wanted.len();
             seat.reader = job.reader.take_if(|_| !seat.answers.is_empty());
             (job.flights, job.answer, job.drafts) = (job.flights + 1, first_answer as u32, seat.drafts);
+            job.skipped = 0;
             sequence.computed += seat.rows;
             sequence.revocable = is_fed && first_row < REVOCABLE_ROWS;
             if job.marks.contains(&sequence.computed) {
@@ -258,22 +289,16 @@ impl Schedule {
         }
     }
 
-    /// Ends the newest job that waits for room, when nothing else can run and so none will come free.
-    pub fn refuse_one(&mut self) {
-        let mut waiting = self.jobs.iter_mut().rev().filter(|job| job.is_running());
-        let Some(job) = waiting.next() else { return };
-        let stuck = Error::Internal("a request could not be scheduled".into());
-        job.end = Some(reserve(&mut self.cache, job).and(Err(stuck)));
-        // Where others wait too, its pages let them go on.
-        let (id, length) = (job.sequence, if waiting.next().is_some() { 0 } else { usize::MAX });
-        self.cache.rewind(id, length);
+    /// Ends the first job in rank, when no pass could be planned and none is in flight. Everything gives way to
+    /// that job, so the device has given no state slot at all.
+    pub fn refuse_first(&mut self) {
+        let Some(job) = self.jobs.iter_mut().filter(|job| job.is_running()).min_by_key(|job| job.rank())
+        else {
+            return;
+        };
+        let full = || Error::CacheFull { capacity: self.cache.pages.size() * PAGE };
+        job.end = Some(Err(self.cache.slot_refusal.as_ref().map_or_else(full, Error::again)));
     }
-}
-
-/// A prompt takes all its pages at once, so that two cannot block each other half way.
-fn reserve(cache: &mut Cache, job: &Job) -> Result<()> {
-    let sequence = &cache[job.sequence];
-    cache.reserve(job.sequence, sequence.tokens.len().max(sequence.computed + 1))
 }
 
 /// Handing results out.
@@ -323,12 +348,12 @@ impl Schedule {
     }
 
     /// Ends the jobs that had rows in flight. The others read their tokens again, and go on.
-    pub fn fail(&mut self, error: &Error) {
+    pub fn fail(&mut self, error: impl Fn() -> Error) {
         let any_in_flight = self.jobs.iter().any(|job| job.end.is_none() && job.flights > 0);
         // With none in flight the running ones end, or a lasting fault would be met again for ever.
         let suffers =
             |job: &&mut Job| job.end.is_none() && (job.flights > 0 || !any_in_flight && job.is_running());
-        self.jobs.iter_mut().filter(suffers).for_each(|job| job.end = Some(Err(error.again())));
+        self.jobs.iter_mut().filter(suffers).for_each(|job| job.end = Some(Err(error())));
         self.jobs.iter_mut().for_each(|job| job.drafts = 0);
         self.cache.forget_all();
     }

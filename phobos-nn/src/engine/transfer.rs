@@ -1,7 +1,7 @@
 //! Moves a sequence's pages and state between the device and a file.
 //!
-//! The records are: the sequence's tokens; whether its last position is revocable, and the lengths at which it has a
-//! state, of which the last is its own; those states; and its pages.
+//! The records are: the lengths at which the sequence has a state, of which the last is all that is computed; those
+//! states; and its pages.
 
 use super::driver::{Driver, do_chores};
 use super::{Engine, SequenceId};
@@ -11,64 +11,93 @@ use crate::error::contain;
 use crate::saves::{Reader, Writer};
 
 impl Engine {
-    pub fn save(&self, id: SequenceId, writer: &mut Writer) -> Result<()> {
+    /// Writes what is computed of a sequence's first `length` tokens, and nothing of any other text.
+    pub fn save(&self, id: SequenceId, length: usize, writer: &mut Writer) -> Result<()> {
         self.borrow_driver(|driver| {
             // Others may release what this lists, but nothing is written to it while the driver is here.
-            let sequence = self.shared.lock().schedule.cache[id].clone();
+            let sequence = {
+                let schedule = &mut self.shared.lock().schedule;
+                let fork = schedule.fork(id);
+                schedule.cache.rewind(fork, length);
+                let sequence = schedule.cache[fork].clone();
+                schedule.cache.close(fork);
+                sequence
+            };
+            let computed = sequence.computed;
             // A chat template may rewrite the last turn, so the snapshot before that goes along.
-            let snapshot = sequence.last_snapshot().filter(|&(length, _)| length < sequence.computed);
-            let lengths = snapshot.iter().map(|&(length, _)| length).chain([sequence.computed]);
-            let heading = [usize::from(sequence.revocable)].into_iter().chain(lengths);
-            writer.numbers(&sequence.tokens)?;
-            writer.numbers(&heading.map(|number| number as u32).collect::<Vec<_>>())?;
-            let states = snapshot
-                .map(|(_, slot)| slot)
-                .into_iter()
-                .chain(sequence.slot.filter(|_| sequence.computed > 0));
-            let pages = &sequence.pages[..sequence.computed.div_ceil(PAGE)];
-            let mut held = states.map(Held::Slot).chain(pages.iter().copied().map(Held::Page));
-            held.try_for_each(|held| writer.record(&driver.backend.read(held)?))
+            let snapshot = sequence.last_snapshot().filter(|&(length, _)| length < computed);
+            let lengths = snapshot.iter().map(|&(length, _)| length).chain([computed]);
+            writer.numbers(&Vec::from_iter(lengths.map(|length| length as u32)))?;
+
+            let states = snapshot.into_iter().chain(sequence.slot.map(|slot| (computed, slot)));
+            let states = states.map(|(length, slot)| (Held::Slot(slot), length));
+            let pages = sequence.pages.iter().zip((0..computed).step_by(PAGE));
+            let pages = pages.map(|(&page, start)| (Held::Page(page), PAGE.min(computed - start)));
+            let scrub = driver.backend.layout().scrub;
+            states.chain(pages).try_for_each(|(held, length)| {
+                let mut bytes = driver.backend.read(held)?;
+                scrub(held, length, &mut bytes);
+                writer.record(&bytes)
+            })
         })
     }
 
-    /// Gives an empty sequence `tokens`, and with a `reader` what had been computed of them.
+    /// Gives an empty sequence `tokens`, and with a `reader` what had been computed of them, unless running jobs
+    /// hold the room for that.
     pub fn restore(&self, id: SequenceId, tokens: &[u32], reader: Option<&mut Reader>) -> Result<()> {
-        let Some(reader) = reader else {
-            self.shared.lock().schedule.cache.get_mut(id).tokens = tokens.to_vec();
-            return Ok(());
-        };
-        let (held, heading) = (reader.numbers()?, reader.numbers()?);
-        let lengths: Vec<usize> = heading.iter().skip(1).map(|&length| length as usize).collect();
-        let fits = lengths.last().is_some_and(|&computed| computed <= held.len());
-        reader.expect(held.starts_with(tokens) && fits && lengths.is_sorted_by(|a, b| a < b))?;
-        self.shared.lock().schedule.cache.get_mut(id).tokens = held;
+        if let Some(reader) = reader {
+            let lengths = Vec::from_iter(reader.numbers()?.into_iter().map(|length| length as usize));
+            let fits = lengths.last().is_some_and(|&computed| computed <= tokens.len());
+            reader.expect(fits && lengths.is_sorted_by(|a, b| a < b))?;
 
-        self.borrow_driver(|driver| {
-            for &length in lengths.iter().filter(|&&length| length > 0) {
-                let mut state = self.shared.lock();
-                state.schedule.cache.slot_refusal = None;
-                if state.schedule.cache.takes_snapshots() {
-                    state.schedule.cache.snapshot(id);
+            self.borrow_driver(|driver| {
+                let loaded = self.load_cache(driver, id, &lengths, reader);
+                // Pages that were never written must not reach the prefix cache.
+                if !matches!(loaded, Ok(true)) {
+                    self.shared.lock().schedule.cache.rewind(id, 0);
                 }
-                if state.schedule.cache.lacks_slots([id].into_iter()) {
-                    drop(state);
-                    driver.add_slot(&self.shared);
-                    state = self.shared.lock();
-                }
-                let cache = &mut state.schedule.cache;
-                cache.reserve(id, length)?;
-                let sequence = cache.get_mut(id);
-                (sequence.computed, sequence.revocable) = (length, heading[0] == 1);
-                let (slot, mut chores) = (sequence.slot, std::mem::take(&mut cache.chores));
-                drop(state);
-                do_chores(&mut *driver.backend, &mut chores)?;
-                if let Some(slot) = slot {
-                    driver.backend.write(Held::Slot(slot), &reader.record()?)?;
-                }
+                loaded.map(drop)
+            })?;
+        }
+        // Other prompts find a prefix by its tokens, so these come last.
+        self.shared.lock().schedule.cache.get_mut(id).tokens = tokens.to_vec();
+        Ok(())
+    }
+
+    /// Says whether there was room.
+    fn load_cache(
+        &self,
+        driver: &mut Driver,
+        id: SequenceId,
+        lengths: &[usize],
+        reader: &mut Reader,
+    ) -> Result<bool> {
+        for &length in lengths.iter().filter(|&&length| length > 0) {
+            let mut state = self.shared.lock();
+            state.schedule.cache.slot_refusal = None;
+            if state.schedule.cache.takes_snapshots() {
+                state.schedule.cache.snapshot(id);
             }
-            let pages = self.shared.lock().schedule.cache[id].pages.clone();
-            pages.into_iter().try_for_each(|page| driver.backend.write(Held::Page(page), &reader.record()?))
-        })
+            if state.schedule.cache.lacks_slots([id].into_iter()) {
+                drop(state);
+                driver.add_slot(&self.shared);
+                state = self.shared.lock();
+            }
+            if !state.schedule.reserve_idle(id, length) {
+                return Ok(false);
+            }
+            let cache = &mut state.schedule.cache;
+            cache.get_mut(id).computed = length;
+            let (slot, mut chores) = (cache[id].slot, std::mem::take(&mut cache.chores));
+            drop(state);
+            do_chores(&mut *driver.backend, &mut chores)?;
+            if let Some(slot) = slot {
+                driver.backend.write(Held::Slot(slot), &reader.record()?)?;
+            }
+        }
+        let pages = self.shared.lock().schedule.cache[id].pages.clone();
+        pages.into_iter().try_for_each(|page| driver.backend.write(Held::Page(page), &reader.record()?))?;
+        Ok(true)
     }
 
     /// Lends `work` the driver, once the device has done all that was planned.

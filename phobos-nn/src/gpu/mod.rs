@@ -18,6 +18,7 @@ mod persistent;
 mod plan;
 mod report;
 mod requests;
+mod scrub;
 mod slots;
 mod stages;
 #[cfg(all(test, feature = "jit"))]
@@ -49,6 +50,7 @@ use self::stages::head::{HEAD_ROWS, LOGITS};
 use self::weights::{Geometry, Uploader};
 use crate::backend::{Backend, Batch, Held, Output, PageId, STEADY_ROWS, Slice, SlotId, Want, cut};
 use crate::graph::Graph;
+use crate::layout::Layout;
 use crate::{Error, ExpertCache, LoadOptions, Memory, Result};
 
 /// The most shapes of pass that are remembered.
@@ -445,8 +447,9 @@ impl<D: Device> Backend for Gpu<D> {
     }
 
     /// The kernels define it, so any change to them counts.
-    fn layout(&self) -> String {
-        format!("{} {:x}", self.device.info().chip, kernels::sources_digest())
+    fn layout(&self) -> Layout {
+        let name = format!("{} {:x}", self.device.info().chip, kernels::sources_digest());
+        Layout { name, scrub: self.plan.scrub.clone() }
     }
 
     fn memory(&self) -> Memory {

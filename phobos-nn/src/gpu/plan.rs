@@ -12,6 +12,7 @@ use super::brief::Shape;
 use super::calls::{Buffer, Calls, Place};
 use super::kernels::Variant;
 use super::parts::{Part, Piece, STRIP};
+use super::scrub::scrubber;
 use super::slots::slot_bytes;
 use super::stages::experts::ExpertLayer;
 use super::stages::head::Head;
@@ -21,6 +22,7 @@ use super::stages::transform::{Basis, Transform};
 use super::stages::{Stage, attention, delta, embed, experts, feed_forward, transform};
 use super::weights;
 use crate::graph::{Graph, NodeId, Op, SegmentKind, WeightId};
+use crate::layout::Scrub;
 use crate::{Error, Result};
 
 /// A branch's result, where that is normed before it joins the residual.
@@ -40,6 +42,7 @@ pub(super) struct Plan {
     pub page_bytes: Vec<usize>,
     /// One sequence's recurrent state.
     pub slot_bytes: usize,
+    pub scrub: Scrub,
 }
 
 impl Plan {
@@ -69,6 +72,7 @@ impl Plan {
             constants,
             page_bytes: attention::page_bytes(graph),
             slot_bytes: slot_bytes(graph),
+            scrub: scrubber(graph),
         })
     }
 

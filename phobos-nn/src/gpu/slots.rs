@@ -26,6 +26,41 @@ pub(super) fn slot_bytes(graph: &Graph) -> usize {
     graph.state_layers.iter().copied().map(layer_bytes).sum()
 }
 
+/// Zeroes what a sequence of `length` tokens does not need of a slot. `State` in `kernels/delta/net.ph` has the fields.
+pub(super) fn scrub_slot(mut slot: &mut [u8], layers: &[DeltaShape], length: usize) {
+    for &shape in layers {
+        let Some(layer) = slot.split_off_mut(..layer_bytes(shape)) else { break };
+        let (mut words, _) = layer.as_chunks_mut::<4>();
+        let DeltaShape { value_heads: heads, size, taps, .. } = shape;
+        let recent_rows = taps - 1 + STEADY_ROWS;
+        let sizes = [
+            heads * size * size,
+            recent_rows * shape.channels(),
+            heads * LESSONS * 2 * size,
+            heads * LESSONS,
+            heads,
+        ];
+        let [memory, recent, lessons, decays, learned] =
+            sizes.map(|size| words.split_off_mut(..size).expect("a layer holds its fields"));
+        words.fill([0; 4]);
+        // The ring's rows from this position on, all but the convolution's window.
+        for position in length..length + recent_rows - length.min(taps - 1) {
+            recent[position % recent_rows * shape.channels()..][..shape.channels()].fill([0; 4]);
+        }
+        for (head, &learned) in learned.iter().enumerate() {
+            let learned = u32::from_le_bytes(learned) as usize;
+            if learned == 0 {
+                memory[head * size * size..][..size * size].fill([0; 4]);
+            }
+            let (due, end) =
+                (head * LESSONS + length.saturating_sub(learned).min(LESSONS), (head + 1) * LESSONS);
+            lessons[due * 2 * size..end * 2 * size].fill([0; 4]);
+            decays[due..end].fill([0; 4]);
+        }
+    }
+    slot.fill(0);
+}
+
 pub(super) struct Slots<D: Device> {
     /// The model's arena, whose limit thus covers slots too.
     arena: Arena<D>,

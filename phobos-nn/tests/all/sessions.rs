@@ -1,6 +1,6 @@
 //! Sessions that share a model and its KV cache.
 
-use phobos_nn::{Error, FinishReason, GenerateOptions, Message, Model, Session};
+use phobos_nn::{FinishReason, GenerateOptions, Message, Model, Session};
 
 use crate::tiny::Tiny;
 use crate::{TOLERANCE, assert_close, cpu, some_tokens, targets};
@@ -80,18 +80,14 @@ fn sessions_on_other_threads_answer_as_they_would_alone() {
 }
 
 #[test]
-fn a_full_cache_is_an_error_until_a_session_lets_go() {
-    let model = Model::load_with(small().save(), &cpu().context(128)).unwrap();
-    let first = holding(&model, &some_tokens(10, 1));
-    let mut second = model.session();
-    assert!(matches!(second.feed(&some_tokens(100, 2)), Err(Error::CacheFull { capacity: 128, .. })));
-    // The page that the failed call took is free again.
-    drop(holding(&model, &[1]));
-    drop(first);
-    second.feed(&some_tokens(100, 2)).unwrap();
-
-    let model = Model::load_with(small().save(), &cpu().context(100).sequences(2)).unwrap();
-    let _both = [1, 2].map(|seed| holding(&model, &some_tokens(100, seed)));
+fn an_idle_session_gives_way_and_computes_the_same_afterwards() {
+    let [tight, roomy] =
+        [1, 2].map(|count| Model::load_with(small().save(), &cpu().context(128).sequences(count)).unwrap());
+    let logits = |model: &Model| {
+        let mut sessions = [1, 2].map(|seed| holding(model, &some_tokens(100, seed)));
+        [0, 1, 0].map(|index| sessions[index].score(&[7, 8], 2).unwrap())
+    };
+    assert!(logits(&tight) == logits(&roomy));
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use crate::backend::{Backend, Batch, Held, Output, PAGE, PageId, STEADY_ROWS, SlotId, Want};
+use crate::layout::Layout;
 use crate::tiny::{END_OF_TURN, FIRST_WORD};
 use crate::{Error, Memory, Result};
 
@@ -173,8 +174,8 @@ impl Backend for Ledger {
         unreachable!("saving is tested on real backends")
     }
 
-    fn layout(&self) -> String {
-        self.describe()
+    fn layout(&self) -> Layout {
+        Layout::unsaved()
     }
 
     fn memory(&self) -> Memory {

@@ -1,5 +1,6 @@
 //! The scheduler, through the public API, on a backend that checks every batch.
 
+mod admission;
 mod ledger;
 mod prefixes;
 
@@ -187,14 +188,12 @@ fn whatever_sessions_do_each_answers_as_it_would_alone() {
 }
 
 #[test]
-fn when_pages_or_slots_run_out_no_answer_is_wrong_and_nothing_leaks() {
-    for setup in (Setup { context: 448, sequences: 1, most_slots: 3, ..ROOMY }).all() {
+fn when_pages_or_slots_run_out_nothing_fails_no_answer_is_wrong_and_nothing_leaks() {
+    let tight = [1, 3, 99].map(|most_slots| Setup { context: 640, sequences: 1, most_slots, ..ROOMY });
+    for setup in tight.into_iter().flat_map(Setup::all) {
         let (model, _) = setup.load();
-        wander_on_threads(&model, |error| {
-            matches!(error, Error::CacheFull { .. } | Error::OutOfDeviceMemory { .. })
-        });
-        let mut sessions = [128, 128, 192].map(|length| (model.session(), vec![97; length]));
-        sessions.iter_mut().for_each(|(session, tokens)| _ = session.feed(tokens).unwrap());
+        wander_on_threads(&model, |_| false);
+        assert_eq!(model.cache_use().held, 0, "{setup:?}");
     }
 }
 
@@ -222,18 +221,6 @@ fn a_prompt_is_read_in_chunks_beside_other_replies() {
     for (session, prompt) in &mut sessions {
         assert_eq!(session.reply().text().unwrap(), expected(prompt, 30)[1..]);
     }
-}
-
-#[test]
-fn a_request_waits_for_pages_while_a_reply_runs() {
-    let (model, _) = Setup { context: 128, sequences: 1, ..ROOMY }.load();
-    let mut holder = model.session();
-    let prompt = talkative(70, 20, 1);
-    holder.generate(&prompt, &greedy(20)).unwrap().next();
-    // Nobody lets go, so the wait ends in an error, though only when that reply has ended.
-    assert!(matches!(model.session().feed(&[97]), Err(Error::CacheFull { .. })));
-    assert_eq!(model.engine().shared.lock().schedule.jobs[0].outbox.len(), 19);
-    assert_eq!(holder.reply().text().unwrap(), expected(&prompt, 20)[1..]);
 }
 
 #[test]

@@ -15,9 +15,7 @@ fn no_answer_is_wrong_and_leftovers_give_way_to_a_full_context() {
     for setup in tight.all().into_iter().chain(SHARING.all()) {
         let (model, controls) = setup.load();
         controls.failing_pass.store(300, SeqCst);
-        wander_on_threads(&model, |error| {
-            matches!(error, Error::CacheFull { .. } | Error::OutOfDeviceMemory { .. } | Error::Device(_))
-        });
+        wander_on_threads(&model, |error| matches!(error, Error::Device(_)));
         assert_eq!(model.cache_use().held, 0, "{setup:?}");
         model.session().feed(&[48; 448]).unwrap();
     }
@@ -86,4 +84,26 @@ fn unless_asked_nothing_is_shared_or_kept() {
     let mut first = model.session();
     assert_eq!([ask(&mut first, &turns), request(&model, &turns), request(&model, &turns)], [0; 3]);
     assert_eq!((model.cache_use().held, model.cache_use().reusable), (128, 0));
+}
+
+#[test]
+fn only_sessions_with_the_same_salt_share_a_prefix() {
+    for setup in SHARING.all() {
+        let ((model, _), secret) = (setup.load(), [turn(&mut Random(1), 99)]);
+        let salted = |salt: &str| {
+            let mut session = model.session();
+            session.set_cache_salt(salt);
+            session
+        };
+        let mut living = salted("alice");
+        assert_eq!(ask(&mut living, &secret), 0);
+        // Neither a living session nor a dropped one lends to another salt, or to none.
+        assert_eq!(["bob", "carol", ""].map(|salt| ask(&mut salted(salt), &secret)), [0; 3], "{setup:?}");
+        let mut fork = living.fork();
+        drop(living);
+        fork.clear();
+        assert!(ask(&mut fork, &secret) >= 100, "{setup:?}");
+        // Nor does one salt's prefix displace an equal one of another, which would tell that it was sent.
+        assert!(["bob", "carol", ""].iter().all(|salt| ask(&mut salted(salt), &secret) >= 100), "{setup:?}");
+    }
 }
