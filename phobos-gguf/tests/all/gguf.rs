@@ -28,7 +28,7 @@ fn tiny_bytes() -> Vec<u8> {
     bytes_of(&tiny())
 }
 
-fn bytes_of(writer: &Writer) -> Vec<u8> {
+pub fn bytes_of(writer: &Writer) -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
     writer.write(dir.path().join("model.gguf")).unwrap();
     fs::read(dir.path().join("model.gguf")).unwrap()

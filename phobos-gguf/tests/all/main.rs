@@ -2,6 +2,7 @@ mod files;
 mod folder;
 mod formats;
 mod gguf;
+mod memory;
 mod tokenizer;
 
 use std::fmt::Debug;

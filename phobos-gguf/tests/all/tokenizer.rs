@@ -10,11 +10,11 @@ use crate::folder::{Folder, tokenizer_fixture};
 use crate::{assert_refused, folder_from, reopen, seeded};
 
 /// Those that a folder can be recognised as. Nothing in `glm4`'s tells it from `llama-bpe`.
-const PRE_TOKENIZERS: [&str; 6] = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "minicpm5"];
+const PRE_TOKENIZERS: [&str; 7] = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "minicpm5", "tekken"];
 
-static TOKENIZERS: LazyLock<[Tokenizer; 6]> =
+static TOKENIZERS: LazyLock<[Tokenizer; 7]> =
     LazyLock::new(|| PRE_TOKENIZERS.map(|name| Folder::new(name).tokenizer()));
-static SENTENCEPIECE: LazyLock<Tokenizer> = LazyLock::new(|| built(&sentencepiece()));
+pub static SENTENCEPIECE: LazyLock<Tokenizer> = LazyLock::new(|| built(&sentencepiece()));
 
 fn sentencepiece() -> Writer {
     let model = &tokenizer_fixture()["sentencepiece"];
@@ -68,11 +68,33 @@ fn every_model_that_llama_cpp_has_matches_it() {
     expected["glm4"][whole] = json!([fixture["model"]["vocab"]["xx"]]);
 
     let file = Folder::new("gpt-2").open().unwrap();
-    for name in ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "glm4"] {
+    for name in ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "glm4", "default"] {
         let tokenizer = built(Writer::from(&file).set("tokenizer.ggml.pre", name));
         assert_ids(&tokenizer, &fixture["texts"], &expected[name]);
     }
     assert_ids(&SENTENCEPIECE, &fixture["texts"], &expected["sentencepiece"]);
+    for (alias, name) in fixture["aliases"].as_object().unwrap() {
+        let tokenizer = built(Writer::from(&file).set("tokenizer.ggml.pre", alias.as_str()));
+        assert_ids(&tokenizer, &fixture["texts"], &fixture["llama.cpp"][name.as_str().unwrap()]);
+    }
+    for unnamed in
+        [Writer::from(&file).remove("tokenizer.ggml.pre"), Writer::from(&file).set("tokenizer.ggml.pre", "")]
+    {
+        assert_ids(&built(unnamed), &fixture["texts"], &expected["default"]);
+    }
+}
+
+#[test]
+fn the_pre_tokenizer_decides_on_bos_only_where_the_file_does_not() {
+    let file = Folder::new("gpt-2").open().unwrap();
+    for (name, adds) in
+        [("falcon3", true), ("tekken", true), ("pixtral", true), ("dbrx", false), ("default", false)]
+    {
+        let mut writer = Writer::from(&file);
+        writer.set("tokenizer.ggml.pre", name);
+        assert_eq!(built(writer.remove("tokenizer.ggml.add_bos_token")).add_bos(), adds, "{name}");
+        assert_eq!(built(writer.set("tokenizer.ggml.add_bos_token", !adds)).add_bos(), !adds, "{name}");
+    }
 }
 
 #[test]
