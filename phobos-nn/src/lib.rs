@@ -64,6 +64,7 @@ pub use self::events::Event;
 pub use self::gpu::{Trial, Tuning, kernel_requests, tune};
 pub use self::guest::Slices;
 pub use self::model::{Model, ModelInfo};
+pub use self::models::architectures;
 pub use self::options::{LoadCanceller, LoadOptions, Progress, Stage};
 pub use self::reply::{FinishReason, Reply, Usage};
 pub use self::sampling::{GenerateOptions, Logprobs};

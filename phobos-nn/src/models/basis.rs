@@ -74,6 +74,7 @@ impl<'a> Basis<'a> {
         if !width.is_multiple_of(self.block) {
             return Err(self.invalid("block_size", &format!("is {}, and must divide {inputs}", self.block)));
         }
+        self.file.check_memory(size_of::<f32>() * width)?;
         let signs =
             self.signs.as_ref().map_or_else(|| Some(vec![1.0; width]), |all| all.get(&width).cloned());
         let signs = signs.ok_or_else(|| self.invalid("sign_widths", &format!("lacks {inputs}")))?;
@@ -114,6 +115,7 @@ impl<'a> Basis<'a> {
         if total != values.len() as u64 || values.iter().any(|sign| sign.abs() != 1.0) {
             return Err(self.invalid("sign_values", &format!("must hold {total} values, each 1 or -1")));
         }
+        self.file.check_memory(size_of_val(&*values) + 128 * widths.len())?;
         let mut values = values.into_iter();
         let signs = |width: usize| (width, values.by_ref().take(width).collect());
         Ok(widths.iter().map(|&width| width as usize).map(signs).collect())
@@ -130,7 +132,9 @@ impl<'a> Basis<'a> {
             let rule = "must be true exactly when the embedding is rotated and there is no `output.weight`";
             return Err(self.invalid("tied_output", rule));
         }
-        self.matrices = self.get::<&[String]>("weight_names")?.iter().map(String::as_str).collect();
+        let names: &[String] = self.get("weight_names")?;
+        self.file.check_memory(64 * names.len())?;
+        self.matrices = names.iter().map(String::as_str).collect();
         let is_matrix = |name: &str| match self.file.optional_tensor(name) {
             Some(tensor) => tensor.shape().len() > 1 && !name.ends_with("ssm_conv1d.weight"),
             None => name == "output.weight" && self.has_embedding,

@@ -1,7 +1,7 @@
 //! The feed-forward branch of a layer. Every kind is made of SwiGLU networks.
 
-use super::Network;
 use super::network::Linear;
+use super::{Network, neutral};
 use crate::Result;
 use crate::graph::{Experts, NodeId};
 
@@ -23,6 +23,7 @@ pub(super) fn fused(net: &mut Network, input: NodeId) -> Result<NodeId> {
 
 pub(super) fn routed(net: &mut Network, input: NodeId) -> Result<NodeId> {
     let (source, width) = (net.source, net.width);
+    neutral::check(source, neutral::ROUTING)?;
     let count = source.size_up_to("expert_count", MAX_EXPERTS)?;
     let used = source.size_up_to("expert_used_count", count)?;
     let hidden = source.size("expert_feed_forward_length")?;

@@ -2,13 +2,13 @@
 
 use super::attention::Attention;
 use super::feed_forward::{self, FeedForward};
-use super::{Network, Source};
+use super::{Network, Source, neutral};
 use crate::Result;
 use crate::graph::{Graph, Pairing};
 
 /// The converter has permuted the rows of Q and K so that pairs are adjacent.
 pub(super) fn llama(source: &Source) -> Result<Graph> {
-    source.refuse_unless_zero("expert_count")?;
+    neutral::check(source, &[("expert_count", &[0.0])])?;
     build(source, Attention::new(source, Pairing::Adjacent)?, feed_forward::dense)
 }
 

@@ -7,6 +7,7 @@ mod feed_forward;
 mod glm4;
 mod llama;
 mod network;
+mod neutral;
 mod qwen35;
 mod rope;
 mod source;
@@ -32,17 +33,28 @@ const ARCHITECTURES: &[(&str, Builder)] = &[
     ("glm4", glm4::glm4),
 ];
 
+/// More than a tensor's nodes and names take.
+const BYTES_PER_TENSOR: usize = 2048;
+
+/// The values of `general.architecture` that Phobos runs.
+pub fn architectures() -> impl Iterator<Item = &'static str> {
+    ARCHITECTURES.iter().map(|(name, _)| *name)
+}
+
 /// Builds the file's graph. It checks every shape, and reads no matrix.
 pub(crate) fn build(file: &ModelFile, options: &LoadOptions) -> Result<Graph> {
     let architecture = file.architecture()?;
     let Some((_, builder)) = ARCHITECTURES.iter().find(|(name, _)| *name == architecture) else {
-        let supported = ARCHITECTURES.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
+        let supported = Vec::from_iter(architectures()).join(", ");
         let cause = format!("the architecture `{architecture}` is not supported (supported: {supported})");
         return Err(file.unsupported(cause).into());
     };
+    let _guard = file.watch().guard()?;
+    file.check_memory(file.tensors().len() * BYTES_PER_TENSOR)?;
     let source = Source::new(file, architecture);
     let mut graph = builder(&source)?;
     source.refuse_unread()?;
+    neutral::check_network(&source)?;
     graph.kv_type = options.kv_type_for(&graph)?;
     Ok(graph)
 }

@@ -128,7 +128,10 @@ impl Network<'_> {
 
     /// A small tensor, named with its suffix.
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Arc<[f32]>> {
-        Ok(self.source.tensor(&self.in_block(name), shape)?.to_f32().into())
+        let tensor = self.source.tensor(&self.in_block(name), shape)?;
+        // Decoding makes one copy, sharing another, and a bias gets a third.
+        self.source.file.check_memory(3 * size_of::<f32>() * tensor.rows() * tensor.cols())?;
+        Ok(tensor.to_f32().into())
     }
 
     /// A matrix that can have neither a bias nor a rotation of its input.

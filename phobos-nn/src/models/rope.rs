@@ -3,18 +3,12 @@
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
-use super::Source;
+use super::{Source, neutral};
 use crate::Result;
 use crate::graph::{Pairing, Rope};
 
 /// Llama 3.1's scaling: a divisor for each pair, which no key announces.
 const DIVISORS: &str = "rope_freqs.weight";
-
-const MANY_TURNS: f64 = 32.0;
-const FEW_TURNS: f64 = 1.0;
-/// Converters write these settings, and llama.cpp ignores them in the architectures here.
-const FIXED_IN_YARN: [(&str, f64); 4] =
-    [("beta_fast", MANY_TURNS), ("beta_slow", FEW_TURNS), ("ext_factor", 1.0), ("attn_factor", 1.0)];
 
 pub(super) fn read(source: &Source, head_size: usize, pairing: Pairing) -> Result<Arc<Rope>> {
     let rotated = source.size_or("rope.dimension_count", head_size)?;
@@ -37,8 +31,9 @@ pub(super) fn read(source: &Source, head_size: usize, pairing: Pairing) -> Resul
         "none" => vec![0.0; pairs],
         "linear" => vec![1.0; pairs],
         "yarn" => {
-            magnitude *= 1.0 + 0.1 * factor.max(1.0).ln();
-            yarn_shares(source, base, pairs)?
+            let (shares, scale) = yarn(source, base, factor, pairs)?;
+            magnitude *= scale;
+            shares
         }
         other => return Err(source.unsupported(&format!("the RoPE scaling `{other}`"))),
     };
@@ -51,17 +46,31 @@ pub(super) fn read(source: &Source, head_size: usize, pairing: Pairing) -> Resul
 }
 
 /// YaRN keeps the pairs that turn often within the original context, stretches those that hardly turn, and
-/// blends the ones between.
-fn yarn_shares(source: &Source, base: f64, pairs: usize) -> Result<Vec<f64>> {
-    for (name, usual) in FIXED_IN_YARN {
+/// blends the ones between. Returns each pair's share of the stretch, and the scale of queries and keys.
+fn yarn(source: &Source, base: f64, factor: f64, pairs: usize) -> Result<(Vec<f64>, f64)> {
+    neutral::check(source, &[("rope.scaling.yarn_log_multiplier", &[0.0])])?;
+    // llama.cpp takes a negative setting as unset.
+    let setting = |name: &str, default: f64| {
         let name = format!("rope.scaling.yarn_{name}");
-        if let Some(value) = source.optional::<f64>(&name)?.filter(|value| *value != usual) {
-            log::warn!("`{name}` is {value}, but Phobos takes it to be {usual}, as llama.cpp does");
-        }
-    }
+        let value = source.optional::<f64>(&name)?.filter(|value| *value >= 0.0).unwrap_or(default);
+        let is_valid = value.is_finite() && (value > 0.0 || name.ends_with("ext_factor"));
+        source.check(&name, value, is_valid, "positive")
+    };
     let context = source.size_or("rope.scaling.original_context_length", source.size("context_length")?)?;
     let pair_that_turns = |times: f64| pairs as f64 * (context as f64 / (times * TAU)).ln() / base.ln();
-    let first = pair_that_turns(MANY_TURNS).floor().max(0.0);
-    let last = pair_that_turns(FEW_TURNS).ceil().min((2 * pairs - 1) as f64);
-    Ok((0..pairs).map(|pair| ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0)).collect())
+    let (mut first, mut last) =
+        (pair_that_turns(setting("beta_fast", 32.0)?), pair_that_turns(setting("beta_slow", 1.0)?));
+    if source.optional("rope.scaling.yarn_truncate")?.unwrap_or(true) {
+        (first, last) = (first.floor(), last.ceil());
+    }
+    let (first, last) = (first.max(0.0), last.min((2 * pairs - 1) as f64));
+    let extrapolation = setting("ext_factor", 1.0)?;
+    let ramp = |pair: usize| ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0);
+    let shares = (0..pairs).map(|pair| 1.0 - (1.0 - ramp(pair)) * extrapolation).collect();
+
+    let usual = if extrapolation > 0.0 { 1.0 + 0.1 * factor.max(1.0).ln() } else { 1.0 };
+    // The converter writes two settings to this key: YaRN's `attn_factor`, which multiplies the usual scale,
+    // and transformers' `attention_factor`, with which some models state that scale itself.
+    let given = setting("attn_factor", 1.0)?;
+    Ok((shares, if (given - usual).abs() < 1e-4 { usual } else { usual * given }))
 }

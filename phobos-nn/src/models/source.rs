@@ -1,7 +1,7 @@
 //! A model file as an architecture reads it.
 //!
-//! Every value is checked as it is read, and what was read is noted. A tensor or setting that the
-//! architecture never asked for would be ignored and give wrong answers, so it is refused.
+//! Every value is checked as it is read. A tensor that the architecture never asked for would be ignored and
+//! give wrong answers, so it is refused.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -15,24 +15,10 @@ use crate::{Error, Result};
 const MAX_SIZE: usize = 1 << 30;
 const MAX_HEAD_SIZE: usize = 4096;
 
-/// Settings that change the arithmetic. Where an architecture does not read one, it must be absent or 0.
-const SIGNIFICANT_KEYS: &[&str] = &[
-    "attention.clamp_kqv",
-    "attention.max_alibi_bias",
-    "attention.scale",
-    "attention.sliding_window",
-    "attn_logit_softcapping",
-    "embedding_scale",
-    "final_logit_softcapping",
-    "logit_scale",
-    "residual_scale",
-    "use_parallel_residual",
-];
-
 pub(super) struct Source<'a> {
     pub file: &'a ModelFile,
     architecture: &'a str,
-    /// The names of tensors and keys.
+    /// The names of the tensors that were asked for.
     read: RefCell<HashSet<String>>,
 }
 
@@ -109,12 +95,9 @@ impl<'a> Source<'a> {
         Ok(Some(flags))
     }
 
-    pub fn refuse_unless_zero(&self, name: &str) -> Result<()> {
-        if self.is_zero(name) {
-            Ok(())
-        } else {
-            Err(self.unsupported(&format!("the setting `{}`", self.key(name))))
-        }
+    pub fn unsupported_setting(&self, name: &str) -> Error {
+        let value = self.optional::<&Value>(name).ok().flatten().map(Value::to_string).unwrap_or_default();
+        self.unsupported(&format!("the setting `{}` = {value}", self.key(name)))
     }
 
     pub fn is_zero(&self, name: &str) -> bool {
@@ -127,7 +110,6 @@ impl<'a> Source<'a> {
     }
 
     fn key(&self, name: &str) -> String {
-        self.read.borrow_mut().insert(name.into());
         format!("{}.{name}", self.architecture)
     }
 
@@ -167,10 +149,8 @@ impl Source<'_> {
 
     pub fn refuse_unread(&self) -> Result<()> {
         let is_unread = |name: &&str| !self.read.borrow().contains(*name);
-        if let Some(name) = self.file.tensors().iter().map(Tensor::name).find(is_unread) {
-            return Err(self.unsupported(&format!("the tensor `{name}`")));
-        }
-        SIGNIFICANT_KEYS.iter().copied().filter(is_unread).try_for_each(|name| self.refuse_unless_zero(name))
+        let unread = self.file.tensors().iter().map(Tensor::name).find(is_unread);
+        unread.map_or(Ok(()), |name| Err(self.unsupported(&format!("the tensor `{name}`"))))
     }
 
     pub fn invalid(&self, cause: String) -> Error {

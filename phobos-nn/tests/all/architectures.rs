@@ -98,6 +98,72 @@ fn settings_that_contradict_the_tensors_are_refused_by_name() {
 }
 
 #[test]
+fn a_setting_that_changes_the_arithmetic_is_neutral_or_refused_by_name() {
+    let network: [(&str, Value, Value); _] = [
+        ("attention.causal", true.into(), false.into()),
+        ("attention.scale", 0.125f32.into(), 0.1f32.into()),
+        ("attention.sliding_window", 0u32.into(), 16u32.into()),
+        ("attention.temperature_scale", 0f32.into(), 0.1f32.into()),
+        ("logit_scale", 1f32.into(), 8f32.into()),
+        ("hidden_activation", "silu".into(), "gelu".into()),
+        ("swiglu_clamp_exp", vec![0f32; 2].into(), vec![0f32, 7.0].into()),
+        ("rope.dimension_sections", vec![0; 4].into(), vec![0, 0, 0, 8].into()),
+    ];
+    let routing: [(&str, Value, Value); _] = [
+        ("expert_weights_scale", 1f32.into(), 2.5f32.into()),
+        ("expert_weights_norm", true.into(), false.into()),
+        ("expert_gating_func", 1u32.into(), 2u32.into()),
+        ("expert_group_count", 1u32.into(), 2u32.into()),
+    ];
+    for architecture in ARCHITECTURES {
+        let tiny = Tiny::of(architecture);
+        let (plain, mut neutral) = (tiny.writer(), tiny.writer());
+        for (name, same, other) in network.iter().chain(&routing) {
+            let key = tiny.key(name);
+            if name.starts_with("expert_") && !architecture.ends_with("moe") {
+                neutral.set(&key, other.clone());
+            } else {
+                neutral.set(&key, same.clone());
+                assert_refused(plain.clone().set(&key, other.clone()), &key);
+            }
+        }
+        assert!(logits(&neutral) == logits(&plain), "{architecture}");
+    }
+    let key = "tokenizer.ggml.suppress_tokens";
+    assert_refused(Tiny::default().writer().set(key, vec![5]), key);
+}
+
+/// Each setting is compared with another that means the same, and that `variants.rs` checks against llama.cpp.
+#[test]
+fn yarns_settings_are_honoured() {
+    let with = |settings: &[(&str, Value)]| {
+        let mut writer = Tiny::default().writer();
+        let usual =
+            [("type", "yarn".into()), ("factor", 4f32.into()), ("original_context_length", 256u32.into())];
+        for (name, value) in usual.iter().chain(settings) {
+            writer.set(&format!("llama.rope.scaling.{name}"), value.clone());
+        }
+        writer
+    };
+    let usual = logits(&with(&[]));
+    let same = |left: &[(&str, Value)], right: &[(&str, Value)]| {
+        let left = logits(&with(left));
+        assert!(left == logits(&with(right)) && left != usual, "{right:?}");
+    };
+    same(
+        &[("yarn_beta_fast", 8f32.into()), ("yarn_beta_slow", 0.25f32.into())],
+        &[("original_context_length", 1024u32.into())],
+    );
+    same(&[("yarn_ext_factor", 0f32.into())], &[("type", "linear".into())]);
+    same(&[("yarn_attn_factor", 0.75f32.into())], &[("attn_factor", 0.75f32.into())]);
+    assert!(logits(&with(&[("yarn_truncate", false.into())])) != usual);
+    let restated = [("yarn_attn_factor", 1.138_629_4f32.into()), ("yarn_ext_factor", (-1f32).into())];
+    assert!(logits(&with(&restated)) == usual);
+    assert_refused(&with(&[("yarn_log_multiplier", 0.5f32.into())]), "yarn_log_multiplier");
+    assert_refused(&with(&[("yarn_beta_slow", 0f32.into())]), "yarn_beta_slow");
+}
+
+#[test]
 fn a_rotation_that_is_unknown_or_incomplete_is_refused_by_name() {
     let names = |name: &str| Value::from(vec![name.to_owned()]);
     let cases: [(&str, Value, &str); _] = [
