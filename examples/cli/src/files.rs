@@ -2,11 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use phobos_gguf::{AtomicFile, shard_names};
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
+
+use crate::hub;
 
 /// The limit on a prompt or a file to tokenize.
 pub const MAX_TEXT_BYTES: u64 = 1 << 28;
@@ -27,14 +30,17 @@ pub fn read_text(path: Option<&Path>) -> Result<Vec<u8>> {
         );
         Ok(text.strip_prefix("\u{FEFF}".as_bytes()).map(<[u8]>::to_vec).unwrap_or(text))
     };
-    read().with_context(|| path.map_or("standard input".into(), |path| path.display().to_string()))
+    read().with_context(|| name(path))
 }
 
-/// A prompt from a file, with the same line ends whichever editor saved it.
-pub fn read_prompt(path: &Path) -> Result<String> {
-    let text = String::from_utf8(read_text(Some(path))?)
-        .with_context(|| format!("{}: not UTF-8", path.display()))?;
-    ensure!(!text.is_empty(), "{}: the file is empty", path.display());
+/// What messages call a file, or else standard input.
+pub fn name(path: Option<&Path>) -> String {
+    path.map_or("standard input".into(), |path| path.display().to_string())
+}
+
+/// As [`read_text`], with the same line ends whichever editor saved it.
+pub fn read_prompt(path: Option<&Path>) -> Result<String> {
+    let text = String::from_utf8(read_text(path)?).with_context(|| format!("{}: not UTF-8", name(path)))?;
     Ok(text.replace("\r\n", "\n"))
 }
 
@@ -50,18 +56,38 @@ pub fn write_tensors(path: &Path, tensors: Vec<(&str, TensorView<'_>)>) -> Resul
 
 /// Replaces the file atomically. A device or a pipe, such as `/dev/stdout`, is written to instead.
 pub fn write(path: &Path, contents: &[u8]) -> Result<()> {
-    let write = || -> io::Result<()> {
-        if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-            return fs::write(path, contents);
-        }
-        // A symbolic link stays one.
-        let path = path.canonicalize().unwrap_or(path.into());
-        let folder = path.parent().unwrap_or(&path);
-        let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
+    let write = || {
+        let mut file = AtomicFile::create(path)?;
         file.write_all(contents)?;
-        file.as_file().sync_all()?;
-        file.persist(&path)?;
-        Ok(())
+        file.commit()
     };
     write().with_context(|| path.display().to_string())
+}
+
+/// Whether two paths lead to one regular file, by any spelling or link.
+pub fn is_same(left: &Path, right: &Path) -> bool {
+    // To open a FIFO would wait for its other end.
+    left.is_file() && right.is_file() && same_file::is_same_file(left, right).unwrap_or(false)
+}
+
+/// Refuses an output that would overwrite one of the command's inputs.
+pub fn check_output(output: &Path, inputs: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
+    inputs.into_iter().try_for_each(|input| {
+        let (shown, input) = (output.display(), input.as_ref());
+        ensure!(!is_same(output, input), "{shown}: the output would overwrite the input {}", input.display());
+        Ok(())
+    })
+}
+
+/// The files that a model is read from: a GGUF file with its other shards, or those of a folder.
+pub fn of_model(model: &Path) -> Vec<PathBuf> {
+    let shards = model.file_name().and_then(shard_names).into_iter().flatten();
+    let mut files = Vec::from_iter(shards.map(|name| model.with_file_name(name)).chain([model.into()]));
+    for folder in ["", "additional_chat_templates/"] {
+        let entries = model.join(folder).read_dir().into_iter().flatten().flatten();
+        let is_read =
+            |entry: &fs::DirEntry| hub::is_read(&format!("{folder}{}", entry.file_name().display()));
+        files.extend(entries.filter(is_read).map(|entry| entry.path()));
+    }
+    files
 }

@@ -6,6 +6,7 @@ mod commands;
 mod files;
 mod hub;
 mod options;
+mod prompt;
 mod tensors;
 
 use std::process::ExitCode;

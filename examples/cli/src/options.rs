@@ -8,10 +8,10 @@ use bytesize::ByteSize;
 use clap::Args;
 use phobos_cuda::Cuda;
 use phobos_ir::sim::Simulator;
-use phobos_ir::{Chip, Request};
+use phobos_ir::{Chip, Recording, Request};
 use phobos_nn::{Device, Format, LoadOptions, Model, Stage};
 
-use crate::hub;
+use crate::hub::{self, Purpose};
 use crate::terminal::{Progress, Unit};
 
 pub const MODEL_HELP: &str = "A GGUF file, a safetensors folder, or a Hugging Face name: owner/name[:QUANT]";
@@ -24,8 +24,13 @@ pub struct Store {
 }
 
 impl Store {
-    /// The local path of a model. What exists on disk, or is named like a model's file, is never downloaded.
+    /// The local path of a model that is to be run.
     pub fn locate(&self, model: &Path) -> Result<PathBuf> {
+        self.locate_for(model, Purpose::Run)
+    }
+
+    /// The local path of a model. What exists on disk, or is named like a model's file, is never downloaded.
+    pub fn locate_for(&self, model: &Path, purpose: Purpose) -> Result<PathBuf> {
         let is_file_name = |extension: &std::ffi::OsStr| {
             extension.eq_ignore_ascii_case("gguf") || extension.eq_ignore_ascii_case("safetensors")
         };
@@ -36,7 +41,8 @@ impl Store {
         let models = (self.model_dir.clone())
             .or_else(|| Some(std::env::home_dir()?.join(".phobos").join("models")))
             .context("there is no home folder to download into: give --model-dir")?;
-        name.fetch(&models).with_context(|| format!("{name} is no local path, and downloading it failed"))
+        name.fetch(&models, purpose)
+            .with_context(|| format!("{name} is no local path, and downloading it failed"))
     }
 }
 
@@ -206,11 +212,26 @@ pub struct KernelSource {
 }
 
 impl KernelSource {
+    /// The kernel's file and all that it imports.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        kernel_files(&self.request())
+    }
+
     pub fn request(&self) -> Request {
         let request =
             Request::file(&self.file).line_info(self.line_info).with(self.kernel.as_deref(), Request::kernel);
         self.set.iter().fold(request, |request, (name, value)| request.set(name, value))
     }
+}
+
+pub fn kernel_files(request: &Request) -> Result<Vec<PathBuf>> {
+    let recording = serde_json::to_value(Recording::new(request, &request.load()?))?;
+    Ok(recording["files"]
+        .as_object()
+        .context("a recording lists its files")?
+        .keys()
+        .map(PathBuf::from)
+        .collect())
 }
 
 /// The flags of a command that runs a kernel on tensors from a file.

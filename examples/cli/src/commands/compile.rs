@@ -39,6 +39,9 @@ enum Form {
 
 impl Compile {
     pub fn run(self) -> Result<()> {
+        if let Some(output) = &self.output {
+            files::check_output(output, self.source.files()?)?;
+        }
         let form = match self.emit {
             Form::Ptx => Emit::Ptx,
             Form::Ir => Emit::Ir,

@@ -7,6 +7,7 @@ use indicatif::{HumanBytes, HumanCount};
 use phobos_gguf::{ModelFile, Tokenizer};
 use phobos_nn::ModelInfo;
 
+use crate::hub::Purpose;
 use crate::options::{MODEL_HELP, Sizing, Store};
 use crate::terminal::print;
 
@@ -22,7 +23,7 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn run(self) -> Result<()> {
-        let path = self.store.locate(&self.model)?;
+        let path = self.store.locate_for(&self.model, Purpose::Read)?;
         let file = ModelFile::open(&path)?;
         let mut out = String::new();
         describe_file(&file, &mut out)?;

@@ -19,6 +19,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn run(self) -> Result<()> {
+        files::check_output(&self.output, self.kernel.source.files()?.iter().chain([&self.kernel.input]))?;
         self.kernel.placement.dispatch(&self)
     }
 }

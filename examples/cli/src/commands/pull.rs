@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use crate::hub::Purpose;
 use crate::options::Store;
 use crate::terminal::print;
 
@@ -15,7 +16,7 @@ pub struct Pull {
 
 impl Pull {
     pub fn run(self) -> Result<()> {
-        let path = self.store.locate(&self.model)?;
+        let path = self.store.locate_for(&self.model, Purpose::Pull)?;
         ensure!(path.exists(), "{}: neither a local path nor a name like owner/name[:QUANT]", path.display());
         print([path.as_os_str().as_encoded_bytes(), b"\n"].concat())
     }

@@ -1,5 +1,4 @@
 use std::io::{self, BufRead, IsTerminal, Read, Write};
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::BoolishValueParser;
@@ -7,15 +6,13 @@ use phobos_nn::{Error, Event, FinishReason, GenerateOptions, Message, Reply, Ses
 
 use crate::files;
 use crate::options::{self, Loading, With};
+use crate::prompt::Prompt;
 use crate::terminal::print;
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// What to answer. Without it, chat: each line of standard input is a turn
-    prompt: Option<String>,
-    /// Read the prompt from a file
-    #[arg(short, long, conflicts_with = "prompt")]
-    file: Option<PathBuf>,
+    #[command(flatten)]
+    prompt: Prompt,
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
@@ -37,19 +34,19 @@ pub struct Sampling {
     /// The most tokens in an answer [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
-    /// Temperature; 0 is greedy [default: 0.8]
+    /// Temperature; 0 is greedy [default: the model's, or 0.8]
     #[arg(long, value_name = "T")]
     temp: Option<f32>,
-    /// Keep the K likeliest tokens; 0 keeps all [default: 40]
+    /// Keep the K likeliest tokens; 0 keeps all [default: the model's, or 40]
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
-    /// Keep the likeliest tokens whose probabilities sum to P [default: 0.95]
+    /// Keep the likeliest tokens whose probabilities sum to P [default: the model's, or 0.95]
     #[arg(long, value_name = "P")]
     top_p: Option<f32>,
-    /// Keep tokens at least P times as likely as the likeliest [default: 0.05]
+    /// Keep tokens at least P times as likely as the likeliest [default: the model's, or 0.05]
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
-    /// Divides a recent token's logit [default: 1]
+    /// Divides a recent token's logit [default: the model's, or 1]
     #[arg(long, value_name = "X")]
     repeat_penalty: Option<f32>,
     /// Taken from a recent token's logit for each time it appeared [default: 0]
@@ -58,7 +55,7 @@ pub struct Sampling {
     /// Taken once from a recent token's logit [default: 0]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     presence_penalty: Option<f32>,
-    /// How many tokens count as recent [default: 64]
+    /// How many tokens count as recent [default: the model's, or 64]
     #[arg(long, value_name = "N")]
     repeat_last_n: Option<usize>,
     /// Makes sampling repeatable [default: random]
@@ -91,13 +88,8 @@ impl Sampling {
 
 impl Run {
     pub fn run(self) -> Result<()> {
-        let prompt = match &self.file {
-            Some(path) if self.raw => Some(files::read_prompt(path)?),
-            // The newline that an editor ends a file with is no part of a message.
-            Some(path) => Some(files::read_prompt(path)?.trim_end().into()),
-            None => self.prompt,
-        };
         let options = self.loading.options()?;
+        let prompt = self.prompt.read(self.raw)?;
         let mut conversation = Conversation {
             session: options::load(&self.loading.locate()?, options)?.session(),
             messages: self.system.into_iter().map(Message::system).collect(),

@@ -41,7 +41,9 @@ impl Score {
             options = options.device(Device::Cpu).cpu_oracle(true);
             options = options.watch_routers(move |position, margin| _ = report.send((position, margin)));
         }
-        let model = options::load(&self.loading.locate()?, options)?;
+        let path = self.loading.locate()?;
+        files::check_output(&self.output, files::of_model(&path).iter().chain([&self.tokens]))?;
+        let model = options::load(&path, options)?;
         let logits = match model.session().score(&tokens, self.batch.map_or(tokens.len(), usize::from)) {
             Err(error @ (Error::InvalidArgument(_) | Error::ContextExceeded { .. })) => {
                 return Err(error).context(self.tokens.display().to_string());

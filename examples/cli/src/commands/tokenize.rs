@@ -4,6 +4,7 @@ use anyhow::Result;
 use phobos_gguf::{ModelFile, Tokenizer};
 
 use crate::files;
+use crate::hub::Purpose;
 use crate::options::{MODEL_HELP, Store};
 use crate::terminal::print;
 
@@ -19,8 +20,10 @@ pub struct Tokenize {
 
 impl Tokenize {
     pub fn run(self) -> Result<()> {
-        let tokenizer = Tokenizer::new(&ModelFile::open(self.store.locate(&self.model)?)?)?;
-        let ids = tokenizer.encode(files::read_text(self.file.as_deref())?);
+        let tokenizer =
+            Tokenizer::new(&ModelFile::open(self.store.locate_for(&self.model, Purpose::Read)?)?)?;
+        let text = files::read_text(self.file.as_deref().filter(|path| *path != "-"))?;
+        let ids = tokenizer.encode_within(text, usize::MAX)?;
         print(serde_json::to_string(&ids)? + "\n")
     }
 }

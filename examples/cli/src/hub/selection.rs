@@ -14,6 +14,7 @@ const COMPANIONS: &[&str] = &[
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
     "model.safetensors.index.json",
 ];
 
@@ -24,26 +25,34 @@ pub struct Selection<'a> {
     pub is_gguf: bool,
 }
 
+pub fn is_weights(name: &str) -> bool {
+    name == "model.safetensors" || name.starts_with("model-") && name.ends_with(".safetensors")
+}
+
+/// Whether a safetensors model is read from the file of this name in its folder.
+pub fn is_read(name: &str) -> bool {
+    let is_template = name.starts_with("additional_chat_templates/") && name.ends_with(".jinja");
+    is_weights(name) || is_template || COMPANIONS.contains(&name)
+}
+
 pub fn select<'a>(files: &'a [RemoteFile], quant: Option<&str>) -> Result<Selection<'a>> {
-    let is_weights = |name: &str| {
-        name == "model.safetensors" || name.starts_with("model-") && name.ends_with(".safetensors")
-    };
     if quant.is_none() && files.iter().any(|file| is_weights(&file.name)) {
-        let mut files: Vec<_> = files
-            .iter()
-            .filter(|file| is_weights(&file.name) || COMPANIONS.contains(&file.name.as_str()))
-            .collect();
+        let mut files: Vec<_> = files.iter().filter(|file| is_read(&file.name)).collect();
         files.sort_by_key(|file| is_weights(&file.name));
         return Ok(Selection { files, is_gguf: false });
     }
 
     // Each model is the list of its shards. An `mmproj` file is a vision encoder.
     let is_model = |name: &str| name.ends_with(".gguf") && !name.contains("mmproj");
-    let models: BTreeSet<Vec<String>> = files
+    let mut models: BTreeSet<Vec<String>> = files
         .iter()
         .filter(|file| is_model(&file.name.to_ascii_lowercase()))
         .map(|file| shards(&file.name))
         .collect();
+    // A model that is there both whole and in shards is one model.
+    let whole: BTreeSet<_> =
+        models.iter().filter(|model| model.len() == 1).map(|model| stem(model).to_owned()).collect();
+    models.retain(|model| model.len() == 1 || !whole.contains(stem(model)));
     ensure!(
         !models.is_empty(),
         "the repository has no {}GGUF model",

@@ -54,6 +54,17 @@ fn a_manifest_warms_every_chip_without_its_sources() {
     }
 }
 
+/// These files were written by release 0.1.0, and are never written again.
+#[test]
+fn a_manifest_of_format_1_still_compiles() {
+    let (home, manifest) = (Home::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/manifest-1"));
+    let (_, summary) =
+        home.phobos("cache warm --chip sm_75,sm_90 --dir c --manifest").arg(manifest).streams();
+    assert!(summary.contains("4 compiled"), "{summary}");
+    let listing = home.phobos("cache list --dir c --chip sm_90").succeeds();
+    assert!(["scale", "gemm"].iter().all(|name| listing.contains(name)), "{listing}");
+}
+
 #[test]
 fn a_chip_with_a_limit_on_shared_memory_has_kernels_of_its_own() {
     let home = recorded();

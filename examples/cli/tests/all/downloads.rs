@@ -1,8 +1,8 @@
 //! Downloads, from a hub of our own on the loopback interface.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::json;
 
+use crate::models::edit_tiny;
 use crate::{Home, Outcome, reference};
 
 const COMMIT: &str = "0123456789abcdef";
@@ -23,6 +24,11 @@ struct State {
     cut_at: Option<usize>,
     ignores_ranges: bool,
     corrupts: bool,
+    lists_no_checksums: bool,
+    lists_no_sizes: bool,
+    /// Whole responses that take the place of the next listings, and of the next files.
+    for_listings: VecDeque<String>,
+    for_files: VecDeque<String>,
     /// The address that downloads are redirected to.
     storage: Option<String>,
 }
@@ -70,6 +76,11 @@ impl State {
             .lines()
             .find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
         self.requests.push(request);
+        let canned = if path.starts_with("/api/") { &mut self.for_listings } else { &mut self.for_files };
+        if let Some(response) = canned.pop_front() {
+            _ = write!(stream, "HTTP/1.1 {}", response.replacen("\r\n", "\r\nConnection: close\r\n", 1));
+            return;
+        }
         let mut send = |status: &str, body: &[u8], sent: usize| {
             write!(
                 stream,
@@ -77,14 +88,17 @@ impl State {
                 body.len()
             )
             .unwrap();
-            stream.write_all(&body[..sent.min(body.len())]).unwrap();
+            // The client hangs up on a file that it refuses.
+            _ = stream.write_all(&body[..sent.min(body.len())]);
         };
 
         if path.starts_with("/api/models/acme/tiny/") {
             let entry = |(name, bytes): (&String, &Vec<u8>)| {
                 let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
                 let sha256: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-                json!({"rfilename": name, "lfs": name.ends_with(".gguf").then(|| json!({"sha256": sha256}))})
+                let lfs =
+                    (name.ends_with(".gguf") && !self.lists_no_checksums).then(|| json!({"sha256": sha256}));
+                json!({"rfilename": name, "lfs": lfs, "size": (!self.lists_no_sizes).then_some(bytes.len())})
             };
             let listing = json!({"sha": COMMIT, "siblings": Vec::from_iter(self.files.iter().map(entry))});
             return send("200 OK", listing.to_string().as_bytes(), usize::MAX);
@@ -99,6 +113,7 @@ impl State {
         }
         bytes[0] ^= u8::from(self.corrupts);
         let (status, start) = match range {
+            Some(start) if start >= bytes.len() => return send("416 Range Not Satisfiable", b"", 0),
             Some(start) if !self.ignores_ranges => ("206 Partial Content", start),
             _ => ("200 OK", 0),
         };
@@ -137,6 +152,10 @@ fn a_folder_gets_only_the_files_that_are_read() {
     let folder = hub.pull(&home, "acme/tiny");
     assert!(folder.starts_with(home.path(".phobos/models")));
     assert_eq!(visible_files(&folder), needed);
+    let template = "additional_chat_templates/tool_use.jinja";
+    hub.state().files.insert(template.into(), b"t".into());
+    assert!(hub.pull(&Home::new(), "acme/tiny").ends_with("tiny@0123456789ab"));
+    assert!(hub.state().requests.iter().any(|request| request.contains(template)));
 }
 
 #[test]
@@ -207,6 +226,148 @@ fn a_corrupt_download_is_discarded() {
     hub.phobos(&home, "pull acme/tiny").is_refused(&["t.gguf", "checksum"]);
     hub.state().corrupts = false;
     assert_eq!(fs::read_to_string(hub.pull(&home, "acme/tiny")).unwrap(), "t.gguf".repeat(100));
+}
+
+#[test]
+fn a_response_that_is_not_the_whole_file_is_fetched_again() {
+    let whole = "t.gguf".repeat(100);
+    let page = "200 OK\r\n\r\n<!DOCTYPE html><title>Log in</title>";
+    let cases = [
+        (format!("200 OK\r\n\r\n{}", &whole[..250]), false),
+        (format!("200 OK\r\n\r\n{whole}more"), false),
+        ("200 OK\r\nContent-Length: 6\r\n\r\ndenied".into(), false),
+        ("206 Partial Content\r\nContent-Range: bytes 1-3/600\r\n\r\n.gg".into(), false),
+        (page.into(), false),
+        (page.into(), true),
+    ];
+    for (response, lists_no_sizes) in cases {
+        let (home, hub) = (Home::new(), Hub::new(&["t.gguf"]));
+        hub.state().lists_no_checksums = true;
+        hub.state().lists_no_sizes = lists_no_sizes;
+        hub.state().for_files.push_back(response.clone());
+        assert!(fs::read_to_string(hub.pull(&home, "acme/tiny")).unwrap() == whole, "{response}");
+    }
+}
+
+#[test]
+fn what_an_earlier_run_left_damaged_is_fetched_again() {
+    let whole = "t.gguf".repeat(100);
+    let long = whole.repeat(2);
+    for (name, left, lists_no_sizes) in [
+        ("t.gguf.part", &*long, false),
+        ("t.gguf.part", &long, true),
+        ("t.gguf.part", "other bytes", false),
+        ("t.gguf", &whole[..250], false),
+    ] {
+        let (home, hub) = (Home::new(), Hub::new(&["t.gguf"]));
+        let path = hub.pull(&home, "acme/tiny");
+        fs::remove_file(&path).unwrap();
+        fs::write(path.with_file_name(name), left).unwrap();
+        hub.state().lists_no_sizes = lists_no_sizes;
+        assert!(fs::read_to_string(hub.pull(&home, "acme/tiny")).unwrap() == whole, "{name}: {left}");
+    }
+}
+
+#[test]
+fn a_quant_that_is_there_whole_and_in_shards_is_fetched_whole() {
+    let hub = Hub::new(&["t-q4_k_m.gguf", "t-q4_k_m-00001-of-00002.gguf", "t-q4_k_m-00002-of-00002.gguf"]);
+    for name in ["acme/tiny:Q4_K_M", "acme/tiny"] {
+        let home = Home::new();
+        assert_eq!(visible_files(hub.pull(&home, name).parent().unwrap()), ["t-q4_k_m.gguf"]);
+    }
+}
+
+#[test]
+fn a_model_that_cannot_run_is_refused_before_its_weights_are_fetched() {
+    let (home, hub) = (Home::new(), Hub::new(&["model.safetensors"]));
+    hub.state().files.insert("config.json".into(), br#"{"model_type": "mamba"}"#.into());
+    hub.phobos(&home, "pull acme/tiny").is_refused(&["config.json", "`mamba`"]);
+    assert!(!hub.state().requests.iter().any(|request| request.contains("safetensors")));
+
+    edit_tiny(&home, |writer| writer.set("general.architecture", "mamba"));
+    let model = fs::read(home.path("tiny.gguf")).unwrap();
+    hub.state().files.insert("t-F16.gguf".into(), model.clone());
+    for line in ["pull acme/tiny:F16", "run -m acme/tiny:F16 a"] {
+        hub.phobos(&Home::new(), line).is_refused(&["t-F16.gguf", "`mamba`", "qwen3"]);
+    }
+    hub.phobos(&home, "pull acme/tiny:F16").is_refused(&["`mamba`"]);
+    let fetched =
+        home.path(".phobos/models/acme/tiny@0123456789ab/t-F16.gguf.part").metadata().unwrap().len();
+    assert!(fetched < model.len() as u64 / 2);
+    assert!(hub.phobos(&home, "inspect acme/tiny:F16").succeeds().contains("cannot run"));
+}
+
+#[test]
+fn a_busy_hub_is_waited_for_as_long_as_it_asks() {
+    let (home, hub) = (Home::new(), Hub::new(&["t.gguf"]));
+    let busy = |header: &str| format!("429 Too Many Requests\r\n{header}\r\n\r\n");
+    hub.state().for_listings = [busy("Retry-After: 2"), "503 Service Unavailable\r\n\r\n".into()].into();
+    hub.state().for_files = vec![busy("Retry-After: 0"); 4].into();
+    hub.state().for_files.push_back(busy("RateLimit: \"resolvers\";r=0;t=0"));
+    let notes = hub.phobos(&home, "pull acme/tiny").streams().1;
+    let waits = Vec::from_iter(notes.lines().filter_map(|line| Some(line.split_once("again in ")?.1)));
+    assert_eq!(waits, ["2 s", "2 s", "0 s", "0 s", "0 s", "0 s", "1 s"]);
+
+    hub.state().for_files = vec![busy("Retry-After: 0"); 6].into();
+    hub.phobos(&Home::new(), "pull acme/tiny").is_refused(&["429", "resume"]);
+    hub.state().for_listings = [busy("Retry-After: 86400")].into();
+    hub.phobos(&Home::new(), "pull acme/tiny").is_refused(&["429", "86400 s"]);
+}
+
+#[test]
+fn the_token_of_a_login_is_found_where_it_is_stored() {
+    let hub = Hub::new(&["t.gguf"]);
+    for (file, variable, expected) in [
+        (".cache/huggingface/token", ("HF_TOKEN", ""), Some("stored")),
+        (".cache/huggingface/token", ("HF_TOKEN", "given"), Some("given")),
+        (".cache/huggingface/token", ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1"), None),
+        ("cache/huggingface/token", ("XDG_CACHE_HOME", "cache"), Some("stored")),
+        ("hf/token", ("HF_HOME", "~/hf"), Some("stored")),
+        ("hf/other", ("HF_TOKEN_PATH", "hf/other"), Some("stored")),
+    ] {
+        let home = Home::new();
+        fs::create_dir_all(home.path(file).parent().unwrap()).unwrap();
+        home.write(file, "stored\r\n");
+        hub.phobos(&home, "pull acme/tiny").envs([variable]).succeeds();
+        let request = hub.state().requests.pop().unwrap();
+        assert_eq!(request.lines().find_map(|line| line.strip_prefix("authorization: bearer ")), expected);
+    }
+    hub.phobos(&Home::new(), "pull acme/tiny").env("HF_HUB_OFFLINE", "1").is_refused(&["HF_HUB_OFFLINE"]);
+}
+
+#[test]
+fn a_socks_proxy_is_used_and_a_bad_one_is_never_bypassed() {
+    let (hub, proxied) = (Hub::new(&["t.gguf"]), Hub::new(&["t.gguf"]));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (proxy, state) = (format!("socks5://{}", listener.local_addr().unwrap()), proxied.state.clone());
+    // After the handshake, the proxy answers as the hub would.
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let read = |mut stream: &TcpStream, len: u8| {
+                let mut bytes = vec![0; len.into()];
+                stream.read_exact(&mut bytes).map(|()| bytes).unwrap()
+            };
+            read(&stream, read(&stream, 2)[1]);
+            stream.write_all(&[5, 0]).unwrap();
+            let is_name = read(&stream, 4)[3] == 3;
+            read(&stream, if is_name { read(&stream, 1)[0] } else { 4 } + 2);
+            stream.write_all(&[5, 0, 0, 1, 127, 0, 0, 1, 0, 0]).unwrap();
+            state.lock().unwrap().respond(stream);
+        }
+    });
+    let pull = |variables: &[(&str, &str)]| {
+        let home = Home::new();
+        hub.phobos(&home, "pull acme/tiny").envs(variables.iter().copied()).succeeds();
+        [&hub, &proxied].map(|hub| std::mem::take(&mut hub.state().requests).len())
+    };
+    assert_eq!(pull(&[("ALL_PROXY", &proxy)]), [0, 2]);
+    assert_eq!(pull(&[("http_proxy", &proxy.replace("socks5", "socks5h")), ("ALL_PROXY", &hub.url)]), [0, 2]);
+    assert_eq!(pull(&[("ALL_PROXY", &proxy), ("NO_PROXY", "localhost, 127.0.0.1")]), [2, 0]);
+    let unknown = proxy.replace("socks5", "gopher");
+    hub.phobos(&Home::new(), "pull acme/tiny")
+        .env("ALL_PROXY", unknown)
+        .is_refused(&["is no HTTP or SOCKS proxy"]);
+    assert!(hub.state().requests.is_empty());
 }
 
 #[test]

@@ -4,11 +4,13 @@ mod downloads;
 mod kbench;
 mod kernels;
 mod models;
+mod outputs;
+mod prompts;
 mod visualize;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -56,11 +58,13 @@ impl Home {
     fn run(&self, mut command: Command, line: &str) -> Command {
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_ascii_uppercase();
-            if upper.starts_with("PHOBOS_") || upper.starts_with("HF_") || upper.ends_with("_PROXY") {
+            let prefixes = ["PHOBOS_", "HF_", "HUGGING_FACE_", "XDG_CACHE_HOME"];
+            if prefixes.iter().any(|prefix| upper.starts_with(prefix)) || upper.ends_with("_PROXY") {
                 command.env_remove(name);
             }
         }
         command.args(line.split_whitespace()).current_dir(self.0.path());
+        command.stdin(Stdio::null()).env("USERPROFILE", self.0.path());
         command.env("HOME", self.0.path()).env("HF_ENDPOINT", "no hub");
         command
     }

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 
 use crate::{Home, Outcome, odd_names, read_floats, reference};
 
-const GREEDY: &str = "run -m tiny.gguf --device cpu -t 1 --temp 0 -n 12";
+pub const GREEDY: &str = "run -m tiny.gguf --device cpu -t 1 --temp 0 -n 12";
 
 fn tiny_model() -> Model {
     Model::load_with(reference("llama.gguf"), &LoadOptions::new().device(Device::Cpu).threads(1)).unwrap()
@@ -18,13 +18,13 @@ fn greedy() -> GenerateOptions {
     GenerateOptions::new().temperature(0.0).max_tokens(12)
 }
 
-fn answer(messages: &[Message]) -> String {
+pub fn answer(messages: &[Message]) -> String {
     let text = tiny_model().session().chat(messages, &greedy()).unwrap().text().unwrap();
     assert!(!text.is_empty());
     text
 }
 
-fn edit_tiny(home: &Home, edit: impl FnOnce(&mut Writer) -> &mut Writer) {
+pub fn edit_tiny(home: &Home, edit: impl FnOnce(&mut Writer) -> &mut Writer) {
     let path = home.path("tiny.gguf");
     edit(&mut Writer::from(&ModelFile::open(&path).unwrap())).write(path).unwrap();
 }

@@ -25,7 +25,7 @@ use self::race::Race;
 use self::report::Line;
 use self::rows::{Row, Work};
 use crate::files;
-use crate::options::{Placement, With, parse_setting};
+use crate::options::{Placement, With, kernel_files, parse_setting};
 use crate::terminal::{OutputClosed, Progress, print};
 
 const EXAMPLES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernel_sources.rs"));
@@ -101,6 +101,7 @@ impl Results {
 
 impl Kbench {
     pub fn run(self) -> Result<()> {
+        self.check_outputs()?;
         let index = match self.placement.device()? {
             Choice::Auto => 0,
             Choice::Cuda(index) => index,
@@ -119,6 +120,27 @@ impl Kbench {
             loaded => loaded.inspect_err(|error| note!("running without cuBLAS: {error:#}")).ok(),
         };
         self.run_on(&Track { device, stream, card: Some(&card), cublas: cublas.as_ref() })
+    }
+
+    fn check_outputs(&self) -> Result<()> {
+        let mut inputs = Vec::from_iter(self.cublas.clone());
+        if let Some(folder) = &self.kernels {
+            for row in &rows::all(self.size.into()) {
+                // A kernel that does not load is reported with its row.
+                inputs.extend(
+                    kernel_files(&self.request(row)?).unwrap_or_else(|_| vec![folder.join(row.file)]),
+                );
+            }
+        }
+        if let (Some(csv), Some(json)) = (&self.csv, &self.json) {
+            let is_one_new_file = !csv.exists() && std::path::absolute(csv)? == std::path::absolute(json)?;
+            ensure!(
+                !is_one_new_file && !files::is_same(csv, json),
+                "{}: --csv and --json name one file",
+                csv.display()
+            );
+        }
+        self.csv.iter().chain(&self.json).try_for_each(|output| files::check_output(output, &inputs))
     }
 
     fn run_on<D: Device>(&self, track: &Track<'_, D>) -> Result<()> {

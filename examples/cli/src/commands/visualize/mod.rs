@@ -68,6 +68,9 @@ impl Visualize {
             return targets.pop().context("no chip is named")?.map(drop);
         };
 
+        let path = self.output.clone().unwrap_or_else(|| format!("{}.html", contract.name).into());
+        files::check_output(&path, self.source.files()?.iter().chain(&self.input))?;
+
         let states_grid = contract.grid.is_some() || contract.persistent;
         let grid = self.grid.or((!states_grid).then_some([1; 3]));
         if grid != self.grid {
@@ -104,7 +107,6 @@ impl Visualize {
             None => self.made_up.describe(&contract, &sizes),
         };
         let html = page::render(&contract.name, &inputs, &views)?;
-        let path = self.output.unwrap_or_else(|| format!("{}.html", contract.name).into());
         files::write(&path, html.as_bytes())?;
         let sampled = views.iter().any(|(_, view)| view["run"]["sampled"] == true);
         let remark = if sampled { "; the run is large, so the page has a sample of it" } else { "" };
