@@ -30,22 +30,28 @@ impl Prompt {
         if self.prompt.is_none() && self.file.is_none() {
             return Ok(None);
         }
-        let is_stdin = |path: &Path| path == "-" || files::is_same("/dev/stdin".as_ref(), path);
+        let is_stdin = |path: &Path| {
+            ["-", "/dev/stdin", "/dev/fd/0"].iter().any(|name| path == *name)
+                || files::is_same("/dev/stdin".as_ref(), path)
+        };
         let file = self.file.as_deref().filter(|path| !is_stdin(path));
         let asks_for_stdin = self.file.is_some() && file.is_none();
 
         let mut parts = Vec::new();
-        if asks_for_stdin || !self.no_stdin && is_piped()? {
+        if !asks_for_stdin && !self.no_stdin && is_piped()? {
             parts.push(files::read_prompt(None)?);
         }
-        parts.extend(file.map(|path| files::read_prompt(Some(path))).transpose()?);
+        if self.file.is_some() {
+            let text = files::read_prompt(file)?;
+            ensure!(!text.is_empty(), "{}: there is no text", files::name(file));
+            parts.push(text);
+        }
         if !raw {
             // The newline that ends a file is no part of a message.
             parts.iter_mut().for_each(|part| part.truncate(part.trim_end().len()));
         }
         parts.extend(self.prompt.clone());
         parts.retain(|part| !part.is_empty());
-        ensure!(self.prompt.is_some() || !parts.is_empty(), "{}: there is no text", files::name(file));
         Ok(Some(parts.join(if raw { "" } else { "\n\n" })))
     }
 }

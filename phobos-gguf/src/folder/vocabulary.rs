@@ -69,7 +69,8 @@ struct Generation {
     eos_token_id: Option<TokenIds>,
     do_sample: Option<bool>,
     temperature: Option<f32>,
-    top_k: Option<i32>,
+    /// Some writers give it a decimal point.
+    top_k: Option<f64>,
     top_p: Option<f32>,
     min_p: Option<f32>,
     #[serde(alias = "penalty_repeat")]
@@ -129,7 +130,7 @@ pub(super) fn describe(folder: &Folder<'_>, config: &Config, metadata: &mut Meta
         ("tokenizer.ggml.normalizer.nfc", is_nfc.then_some(true.into())),
         ("tokenizer.ggml.suppress_tokens", generation.suppress_tokens.map(Value::from)),
         ("general.sampling.temp", temperature.map(Value::from)),
-        ("general.sampling.top_k", generation.top_k.map(Value::from)),
+        ("general.sampling.top_k", generation.top_k.map(|count| Value::I32(count as i32))),
         ("general.sampling.top_p", generation.top_p.map(Value::from)),
         ("general.sampling.min_p", generation.min_p.map(Value::from)),
         ("general.sampling.penalty_repeat", generation.repetition_penalty.map(Value::from)),

@@ -205,7 +205,7 @@ fn the_makers_sampling_settings_get_ggufs_keys() {
     let setting =
         |name: &str| folder.open().unwrap().get::<f32>(&format!("general.sampling.{name}")).unwrap();
     folder.edit("generation_config.json", |config| {
-        *config = json!({"temperature": 0.5, "top_k": 20, "top_p": 0.75, "min_p": 0.25, "repetition_penalty": 1.5});
+        *config = json!({"temperature": 0.5, "top_k": 20.0, "top_p": 0.75, "min_p": 0.25, "repetition_penalty": 1.5});
     });
     assert_eq!(
         ["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(setting),

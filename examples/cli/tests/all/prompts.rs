@@ -38,6 +38,8 @@ fn piped_text_a_file_and_an_argument_make_one_prompt() {
     let raw = |flags: &[&str]| home.phobos(GREEDY).arg("--raw").args(flags).succeeds();
     assert_eq!(raw(&["-f", "more", "three"]), raw(&["one two\nthree"]));
     home.phobos(GREEDY).args(["-f", "-"]).is_refused(&["standard input", "no text"]);
+    home.write("empty", "");
+    home.phobos(GREEDY).args(["-f", "empty", "Repeat."]).is_refused(&["empty", "no text"]);
 }
 
 #[test]
