@@ -9,8 +9,9 @@ use crate::Error;
 use crate::backend::{Batch, Fed, Output, PAGE, REVOCABLE_ROWS, STEADY_ROWS, Want};
 use crate::sampling::Draw;
 
-/// The most rows of prompts in a pass that replies are waiting on. More would stall those for little gain.
-const PROMPT_BESIDE_DECODE: usize = 512;
+/// The tallest tile of the prompts' products. A pass that replies are waiting on takes at least so many rows of
+/// prompts and fills whole tiles, which makes 512 rows: more would stall the replies for little gain.
+const TILE_ROWS: usize = 256;
 
 /// A job that has sat out this many passes goes first in the next, whatever its priority, so that none starves.
 pub(super) const MAX_SKIPPED: usize = 64;
@@ -202,7 +203,8 @@ impl Schedule {
             wish(index) > 1 && (Some(jobs[index].priority) == top_priority || overdue(index) > 0)
         });
         let Some(&first) = admitted.first() else { return given };
-        let most = if given > 0 { max_rows.min(given + PROMPT_BESIDE_DECODE) } else { max_rows };
+        let most =
+            if given > 0 { max_rows.min((given + TILE_ROWS).next_multiple_of(TILE_ROWS)) } else { max_rows };
         // Half of the rows are kept for the first in rank. The rest go to the shortest, which then need not wait
         // for a long prompt to end.
         let mut kept = wish(first).min((most - given).div_ceil(2));
