@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::num::NonZeroU16;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
@@ -11,7 +11,10 @@ use phobos_ir::device::{Code, Device, DeviceError, DeviceInfo, Launch, Region, R
 use phobos_ir::{Chip, env};
 
 use crate::driver::{self, Card, Context, Owned, failure};
-use crate::{CudaEvent, CudaFunction, CudaGraph, CudaMemory, CudaPinned, CudaStream, function, module};
+use crate::graph::Recorder;
+use crate::{
+    CudaEvent, CudaFunction, CudaGraph, CudaMemory, CudaPinned, CudaStream, function, module, probe,
+};
 
 /// The first driver whose graphs keep the overlap of dependent launches.
 const DRIVER_WITH_GRAPH_OVERLAP: c_int = 12_030;
@@ -26,7 +29,9 @@ const DRIVER_WITH_PTX_87: c_int = 12_080;
 pub struct Cuda {
     context: Arc<Context>,
     info: Arc<DeviceInfo>,
-    graphs_overlap: bool,
+    recorder: Arc<Recorder>,
+    /// Whether the driver takes cooperative launches, once a kernel has needed to know.
+    cooperation: Arc<OnceLock<Result<()>>>,
     card: Card,
     stream_priority: i32,
     #[cfg(windows)]
@@ -119,13 +124,13 @@ impl Cuda {
         let most = env::SMS.parse().map_or(u32::MAX, |count: NonZeroU16| count.get().into());
         let multiprocessors = card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.min(most);
         let info = DeviceInfo::card(name, chip, multiprocessors);
-        let graphs_overlap = version >= DRIVER_WITH_GRAPH_OVERLAP;
         let context = context()?;
-        module::start_compiler(&context);
+        module::start_compiler(&context)?;
         Ok(Self {
             context,
             info: Arc::new(info),
-            graphs_overlap,
+            recorder: Arc::new(Recorder::new(version >= DRIVER_WITH_GRAPH_OVERLAP)),
+            cooperation: Arc::default(),
             card,
             stream_priority: 0,
             #[cfg(windows)]
@@ -213,6 +218,11 @@ impl Device for Cuda {
     fn load(&self, code: &Code) -> Result<CudaFunction> {
         match code {
             Code::Ptx { text, contract } => {
+                if contract.cooperative {
+                    self.cooperation
+                        .get_or_init(|| probe::cooperative_launch(&self.context, self.card, &self.info))
+                        .clone()?;
+                }
                 CudaFunction::load(&self.context, text, contract, self.info.multiprocessors)
             }
             _ => Err(DeviceError::Failed(format!(
@@ -271,13 +281,11 @@ impl Device for Cuda {
     }
 
     fn record(&self, launches: &[Launch<CudaFunction>]) -> Result<CudaGraph> {
-        CudaGraph::new(&self.context, launches, self.graphs_overlap)
+        Ok(self.recorder.record(&self.context, launches))
     }
 
     fn replay(&self, stream: &CudaStream, graph: &CudaGraph) -> Result<()> {
-        // SAFETY: both are alive, and the graph keeps its kernels loaded.
-        self.context
-            .call("replay a graph", || unsafe { sys::cuGraphLaunch(graph.executable.raw(), stream.0.raw()) })
+        self.recorder.replay(&self.context, stream, graph)
     }
 
     fn mark(&self, stream: &CudaStream) -> Result<CudaEvent> {

@@ -82,11 +82,18 @@ pub(crate) fn failure(action: &str, status: CUresult) -> DeviceError {
             if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
         }
     };
-    DeviceError::Failed(format!(
-        "cannot {action}: {} ({})",
-        ask(sys::cuGetErrorString),
-        ask(sys::cuGetErrorName)
-    ))
+    let cause = format!("cannot {action}: {} ({})", ask(sys::cuGetErrorString), ask(sys::cuGetErrorName));
+    if refuses_ptx(status) { DeviceError::Unavailable(cause) } else { DeviceError::Failed(cause) }
+}
+
+/// Whether the driver's compiler is missing, turned off or too old, so that no kernel of ours can run.
+pub(crate) fn refuses_ptx(status: CUresult) -> bool {
+    matches!(
+        status,
+        CUresult::CUDA_ERROR_JIT_COMPILER_NOT_FOUND
+            | CUresult::CUDA_ERROR_JIT_COMPILATION_DISABLED
+            | CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+    )
 }
 
 /// One of the driver's cards.

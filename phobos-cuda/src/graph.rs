@@ -1,4 +1,4 @@
-//! Records launches as a graph.
+//! Records launches as a graph, or where the driver refuses that, as a list.
 //!
 //! It is built node by node. To capture a stream would be shorter, but the host program could then not
 //! synchronise the context meanwhile: both its call and the capture would fail.
@@ -7,35 +7,84 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem;
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
 
-use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUgraphNode};
-use phobos_ir::Contract;
-use phobos_ir::device::{Function, Launch, Memory, Result};
+use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUgraphNode, CUresult};
+use phobos_ir::device::{DeviceError, Function, Launch, Memory, Result};
+use phobos_ir::{Contract, env};
 
-use crate::driver::{Context, Owned, failure};
+use crate::driver::{Context, Owned, check, failure};
 use crate::{CudaFunction, CudaMemory, CudaStream, function};
 
 const ACTION: &str = "record a graph";
 
+/// How a card's launches are recorded.
+#[derive(Debug)]
+pub(crate) struct Recorder {
+    /// Off, or refused by the driver, a recording is replayed launch by launch.
+    uses_graphs: AtomicBool,
+    /// Whether a kernel that waits for its predecessor itself may start before that has finished.
+    overlap: bool,
+}
+
 /// Recorded launches.
 #[derive(Debug)]
 pub struct CudaGraph {
-    pub(crate) executable: Owned<CUgraphExec>,
-    /// Keeps the kernels loaded.
-    _functions: Vec<CudaFunction>,
-    _grid_state: Option<CudaMemory>,
+    executable: Option<Executable>,
+    /// They also keep the kernels loaded.
+    launches: Vec<Launch<CudaFunction>>,
     /// The driver does not lock graphs, so only one thread may use this at a time.
     _not_sync: PhantomData<Cell<()>>,
 }
 
-impl CudaGraph {
-    /// With `overlap`, a kernel that waits for its predecessor itself may start before that has finished.
-    pub(crate) fn new(
-        context: &Arc<Context>,
-        launches: &[Launch<CudaFunction>],
-        overlap: bool,
-    ) -> Result<Self> {
+#[derive(Debug)]
+struct Executable {
+    graph: Owned<CUgraphExec>,
+    _grid_state: Option<CudaMemory>,
+}
+
+impl Recorder {
+    pub fn new(overlap: bool) -> Self {
+        Self { uses_graphs: env::GRAPHS.flag(true).into(), overlap }
+    }
+
+    pub fn record(&self, context: &Arc<Context>, launches: &[Launch<CudaFunction>]) -> CudaGraph {
+        // One graph's failure, for want of memory perhaps, does not speak for the next.
+        let executable = self
+            .uses_graphs
+            .load(Ordering::Relaxed)
+            .then(|| Executable::new(context, launches, self.overlap));
+        let executable = executable.and_then(|made| made.inspect_err(warn).ok());
+        CudaGraph { executable, launches: launches.to_vec(), _not_sync: PhantomData }
+    }
+
+    pub fn replay(&self, context: &Arc<Context>, stream: &CudaStream, recording: &CudaGraph) -> Result<()> {
+        if let Some(Executable { graph, .. }) = &recording.executable
+            && self.uses_graphs.load(Ordering::Relaxed)
+        {
+            const ACTION: &str = "replay a graph";
+            // SAFETY: both are alive, and the recording keeps its kernels loaded.
+            match context.status(|| unsafe { sys::cuGraphLaunch(graph.raw(), stream.0.raw()) }) {
+                // Only after a refusal is it certain that nothing was queued.
+                status @ (CUresult::CUDA_ERROR_NOT_SUPPORTED | CUresult::CUDA_ERROR_NOT_PERMITTED) => {
+                    warn(&failure(ACTION, status));
+                    self.uses_graphs.store(false, Ordering::Relaxed);
+                }
+                status => return check(ACTION, status),
+            }
+        }
+        recording.launches.iter().try_for_each(|launch| function::launch(context, stream, launch))
+    }
+}
+
+fn warn(cause: &DeviceError) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| log::warn!("kernels will be launched one by one, which is slower: {cause}"));
+}
+
+impl Executable {
+    fn new(context: &Arc<Context>, launches: &[Launch<CudaFunction>], overlap: bool) -> Result<Self> {
         let has_barrier = launches.iter().any(|launch| launch.function().contract().grid_barrier);
         let grid_state = has_barrier.then(|| function::new_grid_state(context)).transpose()?;
         let mut chain = Chain::new(context)?;
@@ -46,13 +95,7 @@ impl CudaGraph {
             let may_overlap = overlap && contract.dependent && !contract.cooperative && state.is_none();
             chain.launch(launch, state, may_overlap)?;
         }
-        let _functions = launches.iter().map(|launch| launch.function().clone()).collect();
-        Ok(Self {
-            executable: chain.instantiate()?,
-            _functions,
-            _grid_state: grid_state,
-            _not_sync: PhantomData,
-        })
+        Ok(Self { graph: chain.instantiate()?, _grid_state: grid_state })
     }
 }
 

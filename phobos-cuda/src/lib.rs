@@ -14,6 +14,7 @@ mod function;
 mod graph;
 mod handles;
 mod module;
+mod probe;
 mod staging;
 mod tensor_map;
 

@@ -5,12 +5,12 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{self, CUfunction, CUjit_option, CUlibrary, CUmodule, CUresult};
 use phobos_ir::device::{DeviceError, Result};
 
-use crate::driver::{Context, Owned, failure, terminated};
+use crate::driver::{Context, Owned, failure, refuses_ptx, terminated};
 
 const JIT_LOG_BYTES: usize = 8192;
 
@@ -27,7 +27,11 @@ impl Module {
         let malformed = || DeviceError::Failed(format!("cannot {action}: its code is not PTX with an entry"));
         let name = entry_name(ptx).and_then(|name| CString::new(name).ok()).ok_or_else(malformed)?;
         let ptx = CString::new(ptx).map_err(|_| malformed())?;
-        let loaded = Self::as_library(context, &ptx).or_else(|_| Self::with_log(context, &ptx, action))?;
+        let loaded = match Self::as_library(context, &ptx) {
+            Ok(loaded) => loaded,
+            Err(status) if refuses_ptx(status) => return Err(failure(action, status)),
+            Err(_) => Self::with_log(context, &ptx, action)?,
+        };
 
         let mut entry = null_mut();
         // SAFETY: the module is loaded, and the name is terminated.
@@ -75,26 +79,28 @@ impl Module {
             Owned::new(context, load, sys::cuModuleUnload)
         };
         module.map(|module| Module { module, _library: None }).map_err(|status| {
-            DeviceError::Failed(
-                format!("{}\n{}", failure(action, status), terminated(&log)).trim_end().to_owned(),
-            )
+            match failure(action, status) {
+                DeviceError::Failed(cause) => {
+                    DeviceError::Failed(format!("{cause}\n{}", terminated(&log)).trim_end().to_owned())
+                }
+                unavailable => unavailable,
+            }
         })
     }
 }
 
 /// Has the driver open its compiler now, on one thread. Driver 580 does so at a first load with no lock, and a
 /// load on another thread then jumps to a null address. Making a linker needs the compiler, and compiles nothing.
-pub(crate) fn start_compiler(context: &Arc<Context>) {
-    static STARTED: Once = Once::new();
-    // A missing compiler is reported by the load that needs it.
+///
+/// It fails if the driver has no compiler. Any other refusal is left to the load that meets it.
+pub(crate) fn start_compiler(context: &Arc<Context>) -> Result<()> {
+    static REFUSAL: OnceLock<Option<CUresult>> = OnceLock::new();
     // SAFETY: the two calls are a pair, and there are no options to read.
-    STARTED.call_once(|| unsafe {
-        _ = Owned::new(
-            context,
-            |raw| sys::cuLinkCreate_v2(0, null_mut(), null_mut(), raw),
-            sys::cuLinkDestroy,
-        );
+    let refusal = REFUSAL.get_or_init(|| unsafe {
+        Owned::new(context, |raw| sys::cuLinkCreate_v2(0, null_mut(), null_mut(), raw), sys::cuLinkDestroy)
+            .err()
     });
+    refusal.filter(|&status| refuses_ptx(status)).map_or(Ok(()), |status| Err(failure("compile PTX", status)))
 }
 
 fn entry_name(ptx: &str) -> Option<&str> {
