@@ -19,8 +19,12 @@
 // Arrays    A call that fills your array writes no more than `capacity` items, and tells how many there
 //           are in all. Pass NULL and 0 to learn that first.
 // Threads   Any number of threads may pass a handle as const at once. A call that takes it without
-//           const needs it alone, except that calls on one session wait for each other. Sessions of
-//           one model may run on different threads.
+//           const needs it alone, except that threads may share a session. Its calls take effect one
+//           after another, and one that waits for the model holds up no other but a second feed or
+//           score. Sessions of one model may run on different threads.
+// Process   Once loaded, the library stays until the process ends, whatever dlclose or FreeLibrary
+//           is told. After fork(), the child must load its own models. Calls that would run one of
+//           its parent's give PHOBOS_ERROR_UNSUPPORTED, and freeing those handles does nothing.
 //
 // This file is generated from phobos-capi/src by cbindgen.
 
@@ -68,7 +72,7 @@ typedef enum {
   PHOBOS_ERROR_DEVICE_UNAVAILABLE = 9,
   // The card, or the limit set on it, has too little room.
   PHOBOS_ERROR_OUT_OF_DEVICE_MEMORY = 10,
-  // The host has too little memory for the KV cache.
+  // The host has too little memory, or the process too little address space.
   PHOBOS_ERROR_OUT_OF_HOST_MEMORY = 11,
   // A kernel does not compile.
   PHOBOS_ERROR_COMPILE = 12,
@@ -730,7 +734,8 @@ phobos_error *phobos_session_set_cache_salt(phobos_session *session,
                                             const char *salt,
                                             size_t length);
 
-// Cancels any reply, and gives the session's part of the KV cache back.
+// Cancels any reply, and gives the session's part of the KV cache back. A call on another thread that is already
+// waiting for the model returns PHOBOS_ERROR_CANCELLED first, within one pass.
 void phobos_session_free(phobos_session *session);
 
 // Starts the assistant's answer to `messages`, which are the whole conversation so far, in place of any
@@ -765,7 +770,8 @@ phobos_error *phobos_session_next(phobos_session *session, const char **text, si
 phobos_error *phobos_session_poll(phobos_session *session, const char **text, size_t *length);
 
 // Ends the reply at once, in its prompt or later, without waiting for the device. What the model has read
-// stays in the cache for the next prompt.
+// stays in the cache for the next prompt. A thread that waits for the reply gets its end, and one that waits in
+// phobos_session_feed or _score gets PHOBOS_ERROR_CANCELLED.
 void phobos_session_cancel(phobos_session *session);
 
 // A handle with which another thread can cancel the session's replies, even while one waits for them.

@@ -12,7 +12,8 @@
 //           else here throws, so this works with exceptions turned off. There, value() on a failure aborts.
 // Handles   They move and do not copy, and may be destroyed in any order. get() gives the C handle.
 // Text      It is UTF-8, paths included. A string_view that you get lasts as long as phobos.h says.
-// Threads   Any number of threads may call an object's const methods at once. The others need it alone.
+// Threads   Any number of threads may call an object's const methods at once. The others need it alone,
+//           except that threads may share a Session as phobos.h describes.
 
 #ifndef PHOBOS_HPP
 #define PHOBOS_HPP

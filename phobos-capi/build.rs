@@ -6,6 +6,8 @@ fn main() {
         }
         // Without a name of its own, a program that links it by path would look for it at that path alone.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libphobos.so");
+        // Statics are never freed and thread keys never deleted, so each unloading would lose some of both.
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     }
     println!("cargo::rerun-if-changed=build.rs");
 }

@@ -29,6 +29,7 @@ check_archive() {
     echo "without the compiler: $bytes bytes, glibc $glibc"
     ((bytes <= MOST_RUNTIME_BYTES)) || fail "the library has over $MOST_RUNTIME_BYTES bytes"
     printf '%s\n' "$glibc" $OLDEST_GLIBC | sort -V --check=quiet || fail "the library needs too new a glibc"
+    expect NODELETE readelf --dynamic "$runtime/libphobos.so"
     diff <(nm -Dj --defined-only "$PREFIX/lib/libphobos.so") <(nm -gj --defined-only "$runtime/libphobos.a") ||
         fail "the libraries export different symbols"
 

@@ -49,7 +49,8 @@ link_runtime() {
     ar rcsD "$RUNTIME/libphobos.a" "$object"
     echo '{ global: phobos_*; local: *; };' >"$scratch/versions"
     python -m ziglang cc -target x86_64-linux-gnu.$OLDEST_GLIBC -O2 -s -shared "$object" -lunwind \
-        -Wl,--gc-sections,-z,defs,-soname,libphobos.so,--version-script,"$scratch/versions" -o "$RUNTIME/libphobos.so"
+        -Wl,--gc-sections,-z,defs,-z,nodelete,-soname,libphobos.so,--version-script,"$scratch/versions" \
+        -o "$RUNTIME/libphobos.so"
 }
 
 needed_glibc() { objdump --dynamic-syms "$@" | grep -oP 'GLIBC_\K[0-9.]+' | sort --version-sort | tail -1; }

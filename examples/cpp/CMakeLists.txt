@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.16)
 project(game_loop CXX)
 
 find_package(Phobos 0.1 REQUIRED)
-set(PHOBOS_LIBRARY Phobos::phobos CACHE STRING "Or Phobos::static, Phobos::runtime or Phobos::runtime_static")
+set(PHOBOS_LIBRARY Phobos::phobos CACHE STRING "Or Phobos::runtime or Phobos::runtime_static")
 
 add_executable(game_loop game_loop.cpp)
 target_compile_features(game_loop PRIVATE cxx_std_17)

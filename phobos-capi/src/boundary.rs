@@ -7,6 +7,8 @@ use std::ptr;
 
 use crate::error::{Result, attempt, phobos_error};
 
+const LONG_TEXT_BYTES: usize = 4096;
+
 /// Text lent to C. It ends in a NUL, and may hold others.
 pub(crate) struct Text(String);
 
@@ -111,11 +113,16 @@ pub(crate) unsafe fn bytes_mut<'a>(start: *mut c_char, length: usize, name: &str
     }
 }
 
+/// Most callers copy the text, so long text is refused unless there is room for that.
+///
 /// # Safety
 /// As for [`bytes`].
 pub(crate) unsafe fn utf8<'a>(start: *const c_char, length: usize, name: &str) -> Result<&'a str> {
     // SAFETY: the caller's promise.
     let bytes = unsafe { bytes(start, length, name) }?;
+    if length > LONG_TEXT_BYTES {
+        phobos_nn::require_host_memory(length as u64, "a copy of the text")?;
+    }
     str::from_utf8(bytes).map_err(|error| phobos_error::invalid(format!("`{name}` is not UTF-8: {error}")))
 }
 

@@ -11,7 +11,7 @@ use self::phobos_tool_choice::*;
 use crate::boundary::{Text, put, required, update, utf8};
 use crate::error::{Result, attempt, phobos_error};
 use crate::generate::phobos_generate_options;
-use crate::session::{Handle, change, phobos_messages, phobos_session};
+use crate::session::{phobos_messages, phobos_session, share};
 
 /// A kind of part of a reply. Later versions may add kinds, which you may skip.
 #[derive(Clone, Copy)]
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn phobos_session_next_event(
     length: Option<&mut MaybeUninit<usize>>,
 ) -> Option<Box<phobos_error>> {
     // SAFETY: the header's rule for handles.
-    unsafe { pull_event(session, event, text, length, |mut reply| Poll::Ready(reply.next_event())) }
+    unsafe { pull_event(session, event, text, length, true) }
 }
 
 /// As phobos_session_next_event, but it never waits. `text` is NULL with PHOBOS_EVENT_PENDING.
@@ -135,38 +135,38 @@ pub unsafe extern "C" fn phobos_session_poll_event(
     length: Option<&mut MaybeUninit<usize>>,
 ) -> Option<Box<phobos_error>> {
     // SAFETY: the header's rule for handles.
-    unsafe { pull_event(session, event, text, length, |mut reply| reply.poll_event()) }
+    unsafe { pull_event(session, event, text, length, false) }
 }
 
 /// # Safety
-/// As for [`change`].
+/// As for [`share`].
 unsafe fn pull_event(
     session: *mut phobos_session,
     event: Option<&mut MaybeUninit<phobos_event>>,
     text: Option<&mut MaybeUninit<*const c_char>>,
     mut length: Option<&mut MaybeUninit<usize>>,
-    next: fn(Reply<'_>) -> Poll<Option<phobos_nn::Result<Event>>>,
+    waits: bool,
 ) -> Option<Box<phobos_error>> {
     let nothing = Text::lend(None, length.as_deref_mut());
     let (kind, text) = (event.map(|kind| kind.write(PHOBOS_EVENT_END)), text.map(|text| text.write(nothing)));
-    let pull = |handle: &mut Handle| {
+    let next: fn(Reply<'_>) -> _ =
+        if waits { |mut reply| reply.try_next_event() } else { |mut reply| reply.poll_event() };
+    attempt(|| {
+        // SAFETY: the caller's promise.
+        let session = unsafe { share(session) }?;
         let (kind, text) = (required(kind, "event")?, required(text, "text")?);
-        let Poll::Ready(event) = next(handle.session.reply()) else {
-            *kind = PHOBOS_EVENT_PENDING;
-            return Ok(());
-        };
-        (*kind, handle.piece) = match event.transpose()? {
-            Some(Event::Text(piece)) => (PHOBOS_EVENT_TEXT, Some(Text::new(piece))),
-            Some(Event::Reasoning(piece)) => (PHOBOS_EVENT_REASONING, Some(Text::new(piece))),
-            Some(Event::ToolCall(call)) => (PHOBOS_EVENT_TOOL_CALL, Some(Text::new(call.name))),
-            Some(other) => unreachable!("the C interface has no kind for {other:?}"),
-            None => (PHOBOS_EVENT_END, None),
-        };
-        *text = Text::lend(handle.piece.as_ref(), length);
-        Ok(())
-    };
-    // SAFETY: the caller's promise.
-    unsafe { change(session, pull) }
+        session.pull(waits, next, |handle, event| {
+            let Poll::Ready(event) = event else { return *kind = PHOBOS_EVENT_PENDING };
+            (*kind, handle.piece) = match event {
+                Some(Event::Text(piece)) => (PHOBOS_EVENT_TEXT, Some(Text::new(piece))),
+                Some(Event::Reasoning(piece)) => (PHOBOS_EVENT_REASONING, Some(Text::new(piece))),
+                Some(Event::ToolCall(call)) => (PHOBOS_EVENT_TOOL_CALL, Some(Text::new(call.name))),
+                Some(other) => unreachable!("the C interface has no kind for {other:?}"),
+                None => (PHOBOS_EVENT_END, None),
+            };
+            *text = Text::lend(handle.piece.as_ref(), length.as_deref_mut());
+        })
+    })
 }
 
 /// How many tools the latest reply has called so far.

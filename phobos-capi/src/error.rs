@@ -1,4 +1,5 @@
 use std::ffi::c_char;
+use std::io::ErrorKind;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -35,7 +36,7 @@ pub enum phobos_error_code {
     PHOBOS_ERROR_DEVICE_UNAVAILABLE = 9,
     /// The card, or the limit set on it, has too little room.
     PHOBOS_ERROR_OUT_OF_DEVICE_MEMORY = 10,
-    /// The host has too little memory for the KV cache.
+    /// The host has too little memory, or the process too little address space.
     PHOBOS_ERROR_OUT_OF_HOST_MEMORY = 11,
     /// A kernel does not compile.
     PHOBOS_ERROR_COMPILE = 12,
@@ -70,6 +71,9 @@ impl phobos_error {
 impl From<Error> for phobos_error {
     fn from(error: Error) -> phobos_error {
         let code = match &error {
+            Error::File(phobos_gguf::Error::Io { cause, .. }) if cause.kind() == ErrorKind::OutOfMemory => {
+                PHOBOS_ERROR_OUT_OF_HOST_MEMORY
+            }
             Error::File(phobos_gguf::Error::Io { .. }) => PHOBOS_ERROR_IO,
             Error::File(phobos_gguf::Error::Unsupported { .. }) => PHOBOS_ERROR_UNSUPPORTED,
             Error::File(_) => PHOBOS_ERROR_INVALID_MODEL,

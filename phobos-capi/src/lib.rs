@@ -19,6 +19,7 @@ mod kernel;
 mod logging;
 mod model;
 mod session;
+mod sharing;
 mod tokens;
 
 use std::ffi::c_char;

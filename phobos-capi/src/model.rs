@@ -29,6 +29,8 @@ impl phobos_model {
         options: Option<&phobos_load_options>,
         load: impl FnOnce(&LoadOptions) -> phobos_nn::Result<Model>,
     ) -> Result<phobos_model> {
+        #[cfg(windows)]
+        pin_library();
         let model = load(options.map_or(&LoadOptions::new(), |options| &options.0))?;
         Ok(phobos_model {
             name: Text::new(&model.info().name),
@@ -38,6 +40,19 @@ impl phobos_model {
             model,
         })
     }
+}
+
+/// Keeps `FreeLibrary` from unloading this DLL, as the linker's `nodelete` does on Linux. See `build.rs` for why.
+#[cfg(windows)]
+fn pin_library() {
+    use windows::Win32::System::LibraryLoader::{
+        GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, GET_MODULE_HANDLE_EX_FLAG_PIN, GetModuleHandleExW,
+    };
+    let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;
+    // SAFETY: with these flags the name is any address in the module, and Windows writes one handle.
+    _ = unsafe {
+        GetModuleHandleExW(flags, windows::core::PCWSTR(pin_library as *const u16), &mut Default::default())
+    };
 }
 
 /// A part of loading that takes time. Later versions may add stages.

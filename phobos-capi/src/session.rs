@@ -1,6 +1,6 @@
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 use std::task::Poll;
 
 use phobos_nn::{Canceller, FinishReason, GenerateOptions, Message, Reply, Role, Session, Usage};
@@ -8,9 +8,11 @@ use phobos_nn::{Canceller, FinishReason, GenerateOptions, Message, Reply, Role, 
 use self::phobos_finish_reason::*;
 use self::phobos_role::*;
 use crate::boundary::{Text, bytes, create, file_path, free, put, required, utf8};
-use crate::error::{Result, attempt, phobos_error};
+use crate::error::{Result, attempt, or_default, phobos_error};
 use crate::generate::phobos_generate_options;
 use crate::model::phobos_model;
+pub(crate) use crate::sharing::Handle;
+use crate::sharing::SharedSession;
 
 /// Who wrote a message.
 #[repr(C)]
@@ -46,29 +48,31 @@ pub enum phobos_finish_reason {
 pub struct phobos_messages(pub(crate) Vec<Message>);
 
 /// A conversation's place in the model's KV cache, and the reply in progress. It stays usable after an error.
-pub struct phobos_session(Mutex<Handle>);
+pub struct phobos_session(SharedSession);
 
 /// Stops a session's reply from another thread. It keeps neither session nor model alive.
 pub struct phobos_canceller(Canceller);
 
-pub(crate) struct Handle {
-    pub session: Session,
-    pub piece: Option<Text>,
-    /// Each one's id, name and arguments.
-    pub tool_calls: Vec<[Text; 3]>,
-}
-
 impl phobos_session {
     fn new(session: Session) -> phobos_session {
-        phobos_session(Mutex::new(Handle { session, piece: None, tool_calls: Vec::new() }))
+        phobos_session(SharedSession::new(session))
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Handle> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 
-/// Runs the body of a call that changes a session, once no other thread is in one.
+/// For a call that may wait.
+///
+/// # Safety
+/// `session` is NULL or a live handle.
+pub(crate) unsafe fn share(session: *mut phobos_session) -> Result<SharedSession> {
+    // SAFETY: the caller's promise.
+    Ok(required(unsafe { session.as_ref() }, "session")?.0.clone())
+}
+
+/// Runs the body of a call that changes a session, and does not wait for the model.
 ///
 /// # Safety
 /// `session` is NULL or a live handle.
@@ -76,18 +80,8 @@ pub(crate) unsafe fn change(
     session: *mut phobos_session,
     body: impl FnOnce(&mut Handle) -> Result<()>,
 ) -> Option<Box<phobos_error>> {
-    attempt(|| {
-        // SAFETY: the caller's promise.
-        let handle = &mut *required(unsafe { session.as_ref() }, "session")?.lock();
-        let result = body(handle);
-        // The caller may hold the text of the earlier calls.
-        let reply = handle.session.reply();
-        let calls = &reply.message().tool_calls;
-        handle.tool_calls.truncate(calls.len());
-        let new = calls[handle.tool_calls.len()..].iter();
-        handle.tool_calls.extend(new.map(|call| [&call.id, &call.name, &call.arguments].map(Text::new)));
-        result
-    })
+    // SAFETY: the caller's promise.
+    attempt(|| required(unsafe { session.as_ref() }, "session")?.0.change(body))
 }
 
 /// [`change`], for a call that starts a reply.
@@ -152,7 +146,11 @@ pub extern "C" fn phobos_session_new(
     model: Option<&phobos_model>,
     session: Option<&mut MaybeUninit<*mut phobos_session>>,
 ) -> Option<Box<phobos_error>> {
-    create(session, "session", || Ok(phobos_session::new(required(model, "model")?.model.session())))
+    create(session, "session", || {
+        let model = &required(model, "model")?.model;
+        model.check_process()?;
+        Ok(phobos_session::new(model.session()))
+    })
 }
 
 /// A second session that has read the same tokens, with no reply. The two share the cache for those.
@@ -161,7 +159,9 @@ pub extern "C" fn phobos_session_fork(
     origin: Option<&phobos_session>,
     session: Option<&mut MaybeUninit<*mut phobos_session>>,
 ) -> Option<Box<phobos_error>> {
-    create(session, "session", || Ok(phobos_session::new(required(origin, "origin")?.lock().session.fork())))
+    create(session, "session", || {
+        Ok(phobos_session::new(required(origin, "origin")?.0.checked_lock()?.session.fork()))
+    })
 }
 
 /// Writes the session's tokens and its part of the cache to a file, whole or not at all. The model's other
@@ -172,8 +172,15 @@ pub unsafe extern "C" fn phobos_session_save(
     path: *const c_char,
     length: usize,
 ) -> Option<Box<phobos_error>> {
-    // SAFETY: the header's rule for text.
-    attempt(|| Ok(required(session, "session")?.lock().session.save(unsafe { file_path(path, length) }?)?))
+    attempt(|| {
+        // SAFETY: the header's rule for text.
+        let path = unsafe { file_path(path, length) }?;
+        // Saving waits for the present pass and the disk, which a poll of this session must not.
+        let mut copy = required(session, "session")?.0.checked_lock()?.session.fork();
+        let saved = copy.save(path);
+        copy.clear();
+        Ok(saved?)
+    })
 }
 
 /// A new session from a file that phobos_session_save wrote with the same model. If that was on another kind
@@ -210,10 +217,11 @@ pub unsafe extern "C" fn phobos_session_set_cache_salt(
     }
 }
 
-/// Cancels any reply, and gives the session's part of the KV cache back.
+/// Cancels any reply, and gives the session's part of the KV cache back. A call on another thread that is already
+/// waiting for the model returns PHOBOS_ERROR_CANCELLED first, within one pass.
 #[unsafe(no_mangle)]
 pub extern "C" fn phobos_session_free(session: Option<Box<phobos_session>>) {
-    free(session);
+    or_default(|| session.map(|session| session.0.free()));
 }
 
 /// Starts the assistant's answer to `messages`, which are the whole conversation so far, in place of any
@@ -279,7 +287,7 @@ pub unsafe extern "C" fn phobos_session_next(
     length: Option<&mut MaybeUninit<usize>>,
 ) -> Option<Box<phobos_error>> {
     // SAFETY: the header's rule for handles.
-    unsafe { pull(session, text, length, |session| session.reply().next()) }
+    unsafe { pull(session, text, length, true) }
 }
 
 /// As phobos_session_next, but it never waits: the piece is empty if the model has nothing new yet. From the
@@ -290,12 +298,8 @@ pub unsafe extern "C" fn phobos_session_poll(
     text: Option<&mut MaybeUninit<*const c_char>>,
     length: Option<&mut MaybeUninit<usize>>,
 ) -> Option<Box<phobos_error>> {
-    let poll = |session: &mut Session| match session.reply().poll() {
-        Poll::Ready(piece) => piece,
-        Poll::Pending => Some(Ok(String::new())),
-    };
     // SAFETY: the header's rule for handles.
-    unsafe { pull(session, text, length, poll) }
+    unsafe { pull(session, text, length, false) }
 }
 
 /// # Safety
@@ -304,26 +308,30 @@ unsafe fn pull(
     session: *mut phobos_session,
     text: Option<&mut MaybeUninit<*const c_char>>,
     mut length: Option<&mut MaybeUninit<usize>>,
-    next: fn(&mut Session) -> Option<phobos_nn::Result<String>>,
+    waits: bool,
 ) -> Option<Box<phobos_error>> {
     let nothing = Text::lend(None, length.as_deref_mut());
     let text = text.map(|text| text.write(nothing));
-    let pull = |handle: &mut Handle| {
-        let text = required(text, "text")?;
-        handle.piece = next(&mut handle.session).transpose()?.map(Text::new);
-        *text = Text::lend(handle.piece.as_ref(), length);
-        Ok(())
-    };
-    // SAFETY: the caller's promise.
-    unsafe { change(session, pull) }
+    let next: fn(Reply<'_>) -> _ =
+        if waits { |mut reply| reply.try_next() } else { |mut reply| reply.poll() };
+    attempt(|| {
+        // SAFETY: the caller's promise.
+        let (session, text) = (unsafe { share(session) }?, required(text, "text")?);
+        session.pull(waits, next, |handle, piece| {
+            handle.piece =
+                if let Poll::Ready(piece) = piece { piece.map(Text::new) } else { Some(Text::new("")) };
+            *text = Text::lend(handle.piece.as_ref(), length.as_deref_mut());
+        })
+    })
 }
 
 /// Ends the reply at once, in its prompt or later, without waiting for the device. What the model has read
-/// stays in the cache for the next prompt.
+/// stays in the cache for the next prompt. A thread that waits for the reply gets its end, and one that waits in
+/// phobos_session_feed or _score gets PHOBOS_ERROR_CANCELLED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn phobos_session_cancel(session: *mut phobos_session) {
     let work = |handle: &mut Handle| {
-        handle.session.reply().cancel();
+        handle.cancel();
         Ok(())
     };
     // SAFETY: the header's rule for handles.
@@ -337,7 +345,7 @@ pub extern "C" fn phobos_canceller_new(
     canceller: Option<&mut MaybeUninit<*mut phobos_canceller>>,
 ) -> Option<Box<phobos_error>> {
     create(canceller, "canceller", || {
-        Ok(phobos_canceller(required(session, "session")?.lock().session.canceller()))
+        Ok(phobos_canceller(required(session, "session")?.0.checked_lock()?.session.canceller()))
     })
 }
 

@@ -9,7 +9,7 @@ use crate::boundary::{array, fill, put, required, utf8};
 use crate::error::{attempt, phobos_error};
 use crate::generate::phobos_generate_options;
 use crate::model::phobos_model;
-use crate::session::{Handle, change, phobos_messages, phobos_session, start};
+use crate::session::{Handle, change, phobos_messages, phobos_session, share, start};
 
 /// The number of tokens that the model has, and so of logits after each.
 #[unsafe(no_mangle)]
@@ -30,7 +30,7 @@ pub unsafe extern "C" fn phobos_model_tokenize(
     attempt(|| {
         let model = &required(model, "model")?.model;
         // SAFETY: the header's rules for text and arrays.
-        unsafe { fill(&model.tokenize(utf8(text, length, "text")?), tokens, capacity, count) };
+        unsafe { fill(&model.try_tokenize(utf8(text, length, "text")?)?, tokens, capacity, count) };
         Ok(())
     })
 }
@@ -117,13 +117,11 @@ pub unsafe extern "C" fn phobos_session_feed(
     count: usize,
     next: Option<&mut MaybeUninit<u32>>,
 ) -> Option<Box<phobos_error>> {
-    // SAFETY: the header's rules for handles and arrays.
-    unsafe {
-        change(session, |handle| {
-            put(next, handle.session.feed(array(tokens, count, "tokens")?)?);
-            Ok(())
-        })
-    }
+    attempt(|| {
+        // SAFETY: the header's rules for handles and arrays.
+        put(next, unsafe { share(session)?.feed(array(tokens, count, "tokens")?, false) }?.likeliest);
+        Ok(())
+    })
 }
 
 /// As phobos_session_feed, but gives the logits after each token: `count` rows of phobos_model_vocab_size,
@@ -136,17 +134,17 @@ pub unsafe extern "C" fn phobos_session_score(
     logits: *mut f32,
     capacity: usize,
 ) -> Option<Box<phobos_error>> {
-    // SAFETY: the header's rules for handles and arrays.
-    unsafe {
-        change(session, |handle| {
-            let needed = count.saturating_mul(handle.session.model().info().vocab_size);
-            if logits.is_null() || capacity < needed {
-                return Err(phobos_error::invalid(format!("`logits` must have room for {needed} numbers")));
-            }
-            fill(&handle.session.score(array(tokens, count, "tokens")?, usize::MAX)?, logits, capacity, None);
-            Ok(())
-        })
-    }
+    attempt(|| {
+        // SAFETY: the header's rules for handles and arrays.
+        let (session, tokens) = unsafe { (share(session)?, array(tokens, count, "tokens")?) };
+        let needed = count.saturating_mul(session.checked_lock()?.session.model().info().vocab_size);
+        if logits.is_null() || capacity < needed {
+            return Err(phobos_error::invalid(format!("`logits` must have room for {needed} numbers")));
+        }
+        // SAFETY: the header's rule for arrays.
+        unsafe { fill(&session.feed(tokens, true)?.logits, logits, capacity, None) };
+        Ok(())
+    })
 }
 
 /// Fills `tokens` with those that the model has read in this session.

@@ -4,8 +4,21 @@
 #include <cassert>
 #include <phobos.hpp>
 #include <string>
+#include <thread>
 
 using namespace phobos;
+
+// A worker waits on a paused model, while this thread uses its session.
+static void share(const Model &model, const char *save) {
+    auto session = Session::create(model).value();
+    assert(session.set_cache_salt("player 1") && session.complete("Hello") && model.pause());
+    std::thread worker([&] { assert(!session.next().value()); });
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    assert(session.save(save) && session.tokens().empty() && session.usage().generated == 0);
+    session.cancel();
+    worker.join();
+    assert(session.finish_reason() == PHOBOS_FINISH_CANCELLED && model.resume());
+}
 
 static void chat(const char *path, const char *save) {
     const auto absent = Model::load("absent.gguf");
@@ -18,6 +31,8 @@ static void chat(const char *path, const char *save) {
     loading.set_sequences(4);
     const auto model = Model::load(path, loading).value();
     assert(model.context() == 256 && model.fallback_reason().empty() && !model.device().empty());
+
+    share(model, save);
 
     Messages messages;
     GenerateOptions options;

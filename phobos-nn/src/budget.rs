@@ -78,6 +78,7 @@ impl Model {
     /// emptied, the model goes on working, and the result is
     /// [`Error::OutOfDeviceMemory`](crate::Error::OutOfDeviceMemory).
     pub fn set_vram_budget(&self, bytes: u64) -> Result<()> {
+        self.check_process()?;
         self.engine().set_budget(bytes)
     }
 

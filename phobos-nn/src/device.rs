@@ -13,7 +13,7 @@ use crate::{Error, LoadOptions, Result, gpu, host};
 #[non_exhaustive]
 pub enum Device {
     /// The first CUDA card if it is usable, and otherwise the CPU. A model too large for a usable card
-    /// is [offloaded](LoadOptions::offload) in part.
+    /// is [offloaded](LoadOptions::offload) in part, or whole if the card has no room for one layer.
     #[default]
     Auto,
     /// The CUDA card with this index.
@@ -133,6 +133,15 @@ pub(crate) fn open(graph: &Graph, options: &LoadOptions) -> Result<Opened> {
         Device::Auto => match open_on(Device::Cuda(0), None) {
             Err(reason @ Error::DeviceUnavailable(_)) => {
                 log::info!("{reason}");
+                open_on(Device::Cpu, Some(reason.to_string()))
+            }
+            // Not even one layer fits beside the reserve, and the caller has left the placing to us.
+            Err(reason @ Error::OutOfDeviceMemory { .. })
+                if !options.forbids_offload
+                    && options.cpu_layers.is_none()
+                    && options.vram_limit.is_none() =>
+            {
+                log::warn!("the card is too full, so the model will run on the CPU: {reason}");
                 open_on(Device::Cpu, Some(reason.to_string()))
             }
             result => result,

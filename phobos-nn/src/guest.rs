@@ -118,12 +118,14 @@ impl Model {
     /// they could wait for ever, so there they fail with [`Error::Paused`](crate::Error::Paused). All else works,
     /// cancelling, saving and restoring included.
     pub fn pause(&self) -> Result<()> {
+        self.check_process()?;
         self.engine().pause(self.reopen().is_some())
     }
 
     /// Loads the weights again, and has every session and reply go on from where it was. After an error, such
     /// as too little memory on the card, the model is still paused and nothing is lost.
     pub fn resume(&self) -> Result<()> {
+        self.check_process()?;
         self.engine().resume(self.reopen())
     }
 

@@ -17,7 +17,7 @@ use crate::identity::Identity;
 use crate::infill::Infill;
 use crate::{
     CacheUse, Device, DeviceInfo, Error, GenerateOptions, LoadOptions, Memory, Message, Result, Session,
-    device, gpu, models,
+    device, gpu, host, models,
 };
 
 /// What a model is, and what it needs under the options that it was read with.
@@ -104,6 +104,17 @@ struct Shared {
     engine: Engine,
     /// Unless the model is on the CPU, which has nothing to give back.
     reopen: Option<Box<Reopen>>,
+    /// The id of the process that loaded it.
+    process: u32,
+}
+
+impl Drop for Model {
+    /// The child of a `fork()` has neither the threads to join nor the card's context, so there a model is leaked.
+    fn drop(&mut self) {
+        if self.check_process().is_err() {
+            std::mem::forget(self.0.clone());
+        }
+    }
 }
 
 impl Model {
@@ -167,6 +178,7 @@ impl Model {
     ) -> Result<Model> {
         contain(|| {
             options.check()?;
+            host::require_margin(0, "loading a model")?;
             let file = open_file()?;
             let _guard = file.watch().guard()?;
             let mut graph = models::build(&file, options)?;
@@ -218,8 +230,16 @@ impl Model {
                 identity,
                 engine,
                 reopen,
+                process: std::process::id(),
             })))
         })
+    }
+
+    /// Fails with [`Error::Unsupported`] in the child of a `fork()` that came after the load. The model's threads
+    /// and its card stay with the parent, so the child must load its own.
+    pub fn check_process(&self) -> Result<()> {
+        let inherited = || "the model was loaded before fork(), so this process must load its own".into();
+        if std::process::id() == self.0.process { Ok(()) } else { Err(Error::Unsupported(inherited())) }
     }
 
     /// A new, empty session.
@@ -248,8 +268,18 @@ impl Model {
     }
 
     /// The tokens of plain text: no BOS is added, and no marker becomes a control token.
+    ///
+    /// # Panics
+    /// If there is no memory for the tokens, where [`Model::try_tokenize`] gives an error.
     pub fn tokenize(&self, text: &str) -> Vec<u32> {
         self.0.tokenizer.encode(text)
+    }
+
+    /// [`Model::tokenize`], for text of any length.
+    pub fn try_tokenize(&self, text: &str) -> Result<Vec<u32>> {
+        let refusal = Error::OutOfHostMemory { needed: 4 * text.len() as u64, purpose: "the tokens" };
+        host::require_margin(0, "the tokens")?;
+        self.0.tokenizer.encode_within(text, usize::MAX).map_err(|_| refusal)
     }
 
     /// The text of `tokens`, with control tokens spelled out, and U+FFFD for a broken character.
@@ -257,6 +287,9 @@ impl Model {
     /// They are read as the start of a text, where SentencePiece drops a space. A [`Reply`](crate::Reply) keeps it.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String> {
         self.check_tokens(tokens)?;
+        // The bytes grow by doubling, and each may then become the three of U+FFFD, likewise.
+        let bytes: usize = tokens.iter().map(|&token| self.token_bytes(token).len()).sum();
+        host::require_host_memory(8 * bytes as u64, "the text")?;
         Ok(String::from_utf8_lossy(&self.0.tokenizer.decode(tokens)).into_owned())
     }
 

@@ -56,6 +56,17 @@ pub struct Reply<'a> {
     session: &'a mut Session,
 }
 
+/// What to do when the engine has no token yet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pull {
+    /// Make passes on this thread.
+    Wait,
+    /// Have the engine's thread make them.
+    Poll,
+    /// Leave them to a [`Waiter`](crate::Waiter).
+    Try,
+}
+
 impl<'a> Reply<'a> {
     pub(crate) fn new(session: &'a mut Session) -> Self {
         Reply { session }
@@ -69,17 +80,27 @@ impl<'a> Reply<'a> {
     /// [`Iterator::next`] without the wait: `Pending` until the next piece is ready. From the first poll on,
     /// a thread of the model's own does the work.
     pub fn poll(&mut self) -> Poll<Option<Result<String>>> {
-        self.advance_to_text(false)
+        self.advance_to_text(Pull::Poll)
     }
 
     /// [`Iterator::next`] for all parts of the reply: thinking, answer and calls to tools.
     pub fn next_event(&mut self) -> Option<Result<Event>> {
-        if let Poll::Ready(event) = self.advance(true) { event } else { None }
+        if let Poll::Ready(event) = self.advance(Pull::Wait) { event } else { None }
     }
 
     /// [`Reply::next_event`] without the wait, as [`Reply::poll`] is.
     pub fn poll_event(&mut self) -> Poll<Option<Result<Event>>> {
-        self.advance(false)
+        self.advance(Pull::Poll)
+    }
+
+    /// [`Reply::poll`] with no thread of the model's: after `Pending`, the work is done by a [`Session::waiter`].
+    pub fn try_next(&mut self) -> Poll<Option<Result<String>>> {
+        self.advance_to_text(Pull::Try)
+    }
+
+    /// [`Reply::try_next`] for all parts of the reply.
+    pub fn try_next_event(&mut self) -> Poll<Option<Result<Event>>> {
+        self.advance(Pull::Try)
     }
 
     /// The assistant's turn as far as it has been pulled, to add to the conversation.
@@ -121,9 +142,9 @@ impl<'a> Reply<'a> {
         span.map_or(Duration::ZERO, |[first, latest]| latest - first)
     }
 
-    fn advance_to_text(&mut self, waits: bool) -> Poll<Option<Result<String>>> {
+    fn advance_to_text(&mut self, pull: Pull) -> Poll<Option<Result<String>>> {
         loop {
-            match ready!(self.advance(waits)?) {
+            match ready!(self.advance(pull)?) {
                 Some(Event::Text(piece)) => return Poll::Ready(Some(Ok(piece))),
                 Some(_) => {}
                 None => return Poll::Ready(None),
@@ -131,9 +152,9 @@ impl<'a> Reply<'a> {
         }
     }
 
-    fn advance(&mut self, waits: bool) -> Poll<Option<Result<Event>>> {
+    fn advance(&mut self, pull: Pull) -> Poll<Option<Result<Event>>> {
         let Some(mut generation) = self.session.generation.take() else { return Poll::Ready(None) };
-        let piece = contain(|| generation.next_event(self.session, waits));
+        let piece = contain(|| generation.next_event(self.session, pull));
         generation.failed |= piece.is_err();
         let is_open = generation.is_open();
         self.session.generation = Some(generation);
@@ -148,7 +169,7 @@ impl Iterator for Reply<'_> {
     type Item = Result<String>;
 
     fn next(&mut self) -> Option<Result<String>> {
-        if let Poll::Ready(piece) = self.advance_to_text(true) { piece } else { None }
+        if let Poll::Ready(piece) = self.advance_to_text(Pull::Wait) { piece } else { None }
     }
 }
 
@@ -198,9 +219,13 @@ impl Generation {
     }
 
     /// `None` at the end, or if it would have to wait and may not.
-    fn next_event(&mut self, session: &mut Session, waits: bool) -> Result<Option<Event>> {
+    fn next_event(&mut self, session: &mut Session, pull: Pull) -> Result<Option<Event>> {
         while self.is_open() && self.events.is_empty() {
-            match session.model.engine().next(session.sequence, waits) {
+            session.model.check_process()?;
+            if pull == Pull::Try && !session.model.engine().has_news(session.sequence) {
+                break;
+            }
+            match session.model.engine().next(session.sequence, pull != Pull::Poll) {
                 News::NotYet => break,
                 News::Token(token, logprobs, guesses) => {
                     self.logprobs.extend(logprobs);

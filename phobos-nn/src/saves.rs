@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 
 use crate::error::contain;
 use crate::identity::vocabulary_digest;
-use crate::{Error, Model, Result, Session};
+use crate::{Error, Model, Result, Session, host};
 
 const MAGIC: &[u8; 16] = b"Phobos session\n\0";
 const VERSION: u32 = 2;
@@ -92,6 +92,7 @@ impl<'a> Reader<'a> {
         let (mut length, mut bytes) = ([0; 8], Vec::new());
         self.records.read_exact(&mut length).map_err(|error| refusal(self.path, error))?;
         let length = u64::from_le_bytes(length);
+        host::reserve(&mut bytes, length.min(self.records.limit()) as usize, "a saved session")?;
         self.records
             .by_ref()
             .take(length)
@@ -118,6 +119,8 @@ impl Session {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, identity) = (path.as_ref(), self.model.identity());
         contain(|| {
+            self.model.check_process()?;
+            host::require_margin(0, "saving a session")?;
             let draft = AtomicFile::create(path).map_err(|error| refusal(path, error))?;
             let mut writer = Writer { path, file: BufWriter::new(draft.as_file()), digest: Sha256::new() };
             writer.raw(MAGIC)?;
@@ -150,6 +153,7 @@ impl Model {
     pub fn restore(&self, path: impl AsRef<Path>) -> Result<Session> {
         let (path, identity) = (path.as_ref(), self.identity());
         contain(|| {
+            self.check_process()?;
             let mut reader = Reader::open(path).map_err(|error| refusal(path, error))?;
             let same = |record: Vec<u8>, digest: &[u8], part: &str| {
                 let cause = || {

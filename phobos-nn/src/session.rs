@@ -8,10 +8,13 @@ use crate::chat::Prompt;
 use crate::engine::{Job, SequenceId};
 use crate::error::require;
 use crate::reply::Generation;
-use crate::{Canceller, Error, GenerateOptions, Message, Model, Reply, Result};
+use crate::{Canceller, Error, GenerateOptions, Message, Model, Reply, Result, host};
 
 /// A snapshot this close to a prompt's end makes another there not worth its memory.
 const NEAR_THE_END: usize = 64;
+
+/// Bounds what a request allocates for each of its tokens and of the vocabulary's: copies, n-grams and the sampler.
+const BYTES_PER_TOKEN: u64 = 64;
 
 /// A conversation's place in the model's KV cache: the tokens that the model has read so far.
 ///
@@ -130,8 +133,13 @@ impl Session {
     /// Appends one token to each session in a shared pass, and returns the logits after each.
     pub fn score_each(sessions: &mut [Session], tokens: &[u32]) -> Result<Vec<f32>> {
         require_one_each(sessions, tokens)?;
+        let Some(first) = sessions.first() else { return Ok(Vec::new()) };
+        let mut logits = first.room_for_logits(tokens.len())?;
+        // Each job keeps a row of its own meanwhile.
+        host::require_host_memory((logits.capacity() * size_of::<f32>()) as u64, "the logits")?;
         let jobs = Session::append_each(sessions, tokens, |held| Job::logits(held, 1, Vec::new()))?;
-        Ok(jobs.into_iter().flat_map(Job::into_logits).collect())
+        logits.extend(jobs.into_iter().flat_map(Job::into_logits));
+        Ok(logits)
     }
 
     /// Appends `tokens`, and returns the logits after each: `tokens.len()` rows of the vocabulary's size.
@@ -141,10 +149,7 @@ impl Session {
     pub fn score(&mut self, tokens: &[u32], batch: usize) -> Result<Vec<f32>> {
         require(batch > 0, || "the batch size must be at least 1".into())?;
         self.check(self.tokens().len(), tokens)?;
-        let (mut logits, count) = (Vec::new(), tokens.len() * self.model.info().vocab_size);
-        let out_of_memory =
-            Error::OutOfHostMemory { needed: (count * size_of::<f32>()) as u64, purpose: "the logits" };
-        logits.try_reserve_exact(count).map_err(|_| out_of_memory)?;
+        let logits = self.room_for_logits(tokens.len())?;
         Ok(self.append(tokens, Job::logits(self.tokens.len(), batch, logits))?.into_logits())
     }
 
@@ -176,8 +181,13 @@ impl Session {
         Session { model: self.model.clone(), sequence, tokens: self.tokens.clone(), generation: None }
     }
 
+    pub(crate) fn room_for_logits(&self, rows: usize) -> Result<Vec<f32>> {
+        let mut logits = Vec::new();
+        host::reserve(&mut logits, rows * self.model.info().vocab_size, "the logits").map(|()| logits)
+    }
+
     /// Starts a job on checked `tokens`, after those that the session holds.
-    fn start(&mut self, tokens: &[u32], job: Job) -> SequenceId {
+    pub(crate) fn start(&mut self, tokens: &[u32], job: Job) -> SequenceId {
         self.generation = None;
         self.model.engine().start(self.sequence, self.tokens.len(), tokens, job);
         self.sequence
@@ -213,12 +223,14 @@ impl Session {
     }
 
     /// Checks that `tokens` can follow `held` others.
-    fn check(&self, held: usize, tokens: &[u32]) -> Result<()> {
+    pub(crate) fn check(&self, held: usize, tokens: &[u32]) -> Result<()> {
         let info = self.model.info();
         require(!tokens.is_empty(), || "the input is empty: the model needs at least one token".into())?;
         if held + tokens.len() > info.context {
             return Err(Error::ContextExceeded { needed: held + tokens.len(), context: info.context });
         }
+        self.model.check_process()?;
+        host::require_margin(BYTES_PER_TOKEN * (held + tokens.len() + info.vocab_size) as u64, "a request")?;
         self.model.check_tokens(tokens)
     }
 }
@@ -231,7 +243,9 @@ fn require_one_each(sessions: &[Session], tokens: &[u32]) -> Result<()> {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.model.engine().close(self.sequence);
+        if self.model.check_process().is_ok() {
+            self.model.engine().close(self.sequence);
+        }
     }
 }
 

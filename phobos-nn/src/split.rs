@@ -7,7 +7,7 @@ use crate::backend::{Backend, Batch, Held, Output, PageId, Slice, SlotId, Want};
 use crate::cpu::Cpu;
 use crate::graph::Graph;
 use crate::layout::Layout;
-use crate::{Error, ExpertCache, LoadOptions, Memory, Result};
+use crate::{Error, ExpertCache, LoadOptions, Memory, Result, host};
 
 const HEADER: usize = size_of::<u64>();
 
@@ -38,7 +38,7 @@ impl Split {
     }
 
     fn finish(&mut self, batch: &Batch, want: Want, output: &mut Output) -> Result<()> {
-        self.cpu.set_residual(&self.residual.logits);
+        self.cpu.set_residual(&self.residual.logits)?;
         self.cpu.run(batch, want, output)
     }
 
@@ -115,7 +115,7 @@ impl Backend for Split {
     /// The length of the GPU's part, that part, and the CPU's.
     fn read(&mut self, held: Held) -> Result<Vec<u8>> {
         let first = self.gpu.read(held)?;
-        Ok([&(first.len() as u64).to_le_bytes()[..], &first, &self.cpu.read(held)?].concat())
+        host::concat(&[&(first.len() as u64).to_le_bytes()[..], &first, &self.cpu.read(held)?])
     }
 
     fn write(&mut self, held: Held, bytes: &[u8]) -> Result<()> {

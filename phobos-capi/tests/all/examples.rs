@@ -112,8 +112,11 @@ fn each_of_the_games_characters_answers_twice() {
 fn the_cpp_header_works_without_exceptions() {
     let (folder, model) =
         (tempfile::tempdir().unwrap(), tiny::save(&parrot::parrot(&parrot::THINKS_AND_CALLS)));
-    let program =
-        sanitized("phobos-capi/tests/wrapper.cpp", folder.path(), &["-fno-exceptions", "-fno-rtti"]);
+    let program = sanitized(
+        "phobos-capi/tests/wrapper.cpp",
+        folder.path(),
+        &["-fno-exceptions", "-fno-rtti", "-pthread"],
+    );
     run(Command::new(program).arg(&model).arg(folder.path().join("session")));
 }
 

@@ -1,10 +1,12 @@
 //! The header and the libraries, as a C compiler and its programs meet them.
 #![cfg(target_os = "linux")]
 
+mod drivers;
 mod examples;
 mod hosts;
 #[path = "../../../phobos-nn/tests/all/parrot.rs"]
 mod parrot;
+mod process;
 #[path = "../../../phobos-nn/tests/all/tiny.rs"]
 mod tiny;
 

@@ -3,11 +3,10 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 
-use super::carve;
 use super::floats::Picked;
 use super::kernels::{Kernels, Rows};
 use super::simd::MAX_LANES;
-use super::team::{Lent, Team};
+use super::team::{Lent, Scratch, Team};
 use crate::Result;
 use crate::backend::{Batch, PAGE, PageId};
 use crate::graph::{Heads, KvType};
@@ -75,11 +74,15 @@ impl KvLayer {
     ) -> Result<()> {
         let (size, group, format) = (heads.size, heads.group(), self.kv_type.format());
         let (scale, height, output) = ((size as f32).sqrt().recip(), batch.rows.len(), Lent::new(output));
-        let attend = |index: usize, head: usize, scratch: &mut Vec<f32>| {
+        let attend = |index: usize, head: usize, scratch: &mut Scratch| {
             let (row, first) = (batch.rows[index], (index * heads.kv + head) * group * size);
             // SAFETY: each row's KV head is one item.
             let sums = unsafe { output.part(first, group * size) };
-            let [tile, scores, peaks, masses] = carve(scratch, [PAGE * size, group * PAGE, group, group]);
+            let Some([tile, scores, peaks, masses]) =
+                scratch.carve([PAGE * size, group * PAGE, group, group])
+            else {
+                return;
+            };
             sums.fill(0.0);
             masses.fill(0.0);
             peaks.fill(f32::NEG_INFINITY);

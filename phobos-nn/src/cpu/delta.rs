@@ -5,11 +5,10 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use phobos_gguf::Format;
 
-use super::carve;
 use super::kernels::{Kernels, Rows};
 use super::team::{Lent, Team};
-use crate::Result;
 use crate::graph::{DeltaNet, DeltaShape};
+use crate::{Result, host};
 
 /// Some consecutive rows of what moves a state. See `Op::DeltaNet`.
 #[derive(Clone, Default)]
@@ -61,6 +60,13 @@ impl State {
         [&mut self.matrices, &mut self.history].map(|values| bytemuck::cast_slice_mut(values))
     }
 
+    /// Of the same layer.
+    pub fn copy_from(&mut self, other: &State) {
+        self.matrices.copy_from_slice(&other.matrices);
+        self.history.copy_from_slice(&other.history);
+        self.drafts.clone_from(&other.drafts);
+    }
+
     pub fn clear(&mut self) {
         self.matrices.fill(0.0);
         self.history.fill(0.0);
@@ -81,7 +87,11 @@ impl State {
         self.advance(team, kernels, inputs.rows(shape, 0..rows - drafts), settled)?;
         let rest = inputs.rows(shape, rows - drafts..rows);
         self.drafts = Inputs { mixed: rest.mixed.into(), beta: rest.beta.into(), alpha: rest.alpha.into() };
-        if drafts == 0 { Ok(()) } else { self.clone().advance(team, kernels, rest, drafted) }
+        if drafts == 0 {
+            return Ok(());
+        }
+        host::require_host_memory(size_of_val(&self.matrices[..]) as u64, "a recurrent state")?;
+        self.clone().advance(team, kernels, rest, drafted)
     }
 
     pub fn keep_drafts(&mut self, team: &mut Team, kernels: Kernels, count: usize) -> Result<()> {
@@ -116,7 +126,7 @@ impl State {
         };
         let output = Lent::new(output);
         team.for_each_row(&mut self.matrices, size * size, 1, |head, matrix, scratch| {
-            let [probes, answers, lesson] = carve(scratch, [2 * size, 2 * size, size]);
+            let Some([probes, answers, lesson]) = scratch.carve([2 * size, 2 * size, size]) else { return };
             for row in 0..rows {
                 let (key, query) = probes.split_at_mut(size);
                 convolve(row, head % key_heads, query);

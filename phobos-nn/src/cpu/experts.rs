@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::kernels::{PANEL, Panel, Rows};
 use super::product::{Rounding, count_to, grain};
 use super::team::Lent;
-use super::{Cores, carve, int8};
-use crate::Result;
+use super::{ACTIVATIONS, Cores, int8};
 use crate::graph::{Experts, Graph, WeightId};
+use crate::{Result, host};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Expert<'a> {
@@ -151,15 +151,18 @@ impl Cores {
         };
 
         // Each item is a panel of one expert's gate and the same of its up.
-        activated.resize(activated.len().max(picks.len() * hidden), 0.0);
+        host::resize(activated, activated.len().max(picks.len() * hidden), ACTIVATIONS)?;
         let (inputs, across) = (rounding.of(input, width), hidden.div_ceil(PANEL));
-        let (values, groups) = (Lent::new(activated), hidden_rounding.lend(picks.len(), hidden));
+        let (values, groups) = (Lent::new(activated), hidden_rounding.lend(picks.len(), hidden)?);
         let panels = |item: usize| {
             let Expert { gate, up, .. } = expert(item / across);
             [gate, up].map(|rows| panel(rows, hidden, item % across))
         };
         team.for_each_run(shares.len() * across, grain(2 * PANEL * width), |items, scratch| {
-            let [workspace, gates, ups] = carve(scratch, [room, most_seats * PANEL, most_seats * PANEL]);
+            let Some([workspace, gates, ups]) = scratch.carve([room, most_seats * PANEL, most_seats * PANEL])
+            else {
+                return;
+            };
             for item in items.clone() {
                 let (share, column) = (shares[item / across].clone(), item % across * PANEL);
                 let [gate, up] = panels(item);
@@ -183,7 +186,7 @@ impl Cores {
         let (inputs, seats) = (hidden_rounding.of(activated, hidden), count_to(counting, picks.len()));
         let (height, output) = (output.len() / width, Lent::new(output));
         team.for_each_run(width.div_ceil(PANEL), grain(PANEL * hidden * picks.len()), |items, scratch| {
-            let [workspace, products] = carve(scratch, [room, most_seats * PANEL]);
+            let Some([workspace, products]) = scratch.carve([room, most_seats * PANEL]) else { return };
             let columns = items.start * PANEL..width.min(items.end * PANEL);
             // SAFETY: these columns are this run's alone, and one row's are in use at a time.
             let sums = |row: usize| unsafe { output.part(row * width + columns.start, columns.len()) };

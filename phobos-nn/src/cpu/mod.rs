@@ -33,10 +33,13 @@ use crate::backend::{Backend, Batch, Held, Output, PAGE, PageId, SlotId, Span, W
 use crate::graph::{Graph, NodeId, Op, SegmentKind};
 use crate::layout::{Layout, scrub_page};
 use crate::options::RouterWatch;
-use crate::{Error, LoadOptions, Memory, Result};
+use crate::{Error, LoadOptions, Memory, Result, host};
 
 /// Enough rows to make unpacking the weights a small part of a product.
 const MAX_ROWS: usize = 128;
+
+/// Names a pass's buffers in an error.
+const ACTIVATIONS: &str = "a pass's activations";
 
 /// The host's cores, ready to multiply.
 pub(crate) struct Cores {
@@ -81,6 +84,7 @@ pub(crate) struct Cpu {
 impl Cpu {
     pub fn new(graph: &Graph, options: &LoadOptions, pages: usize) -> Result<Cpu> {
         let kv_bytes = graph.kv_bytes(pages * PAGE);
+        host::require_margin(kv_bytes, "the KV cache")?;
         let kv_layers = graph
             .kv_layers
             .iter()
@@ -105,8 +109,9 @@ impl Cpu {
     }
 
     /// Gives the second half of a [cut](Graph::cut) the input of its next pass.
-    pub fn set_residual(&mut self, rows: &[f32]) {
-        rows.clone_into(&mut self.buffers[self.homes[self.graph.given().index()]]);
+    pub fn set_residual(&mut self, rows: &[f32]) -> Result<()> {
+        let buffer = &mut self.buffers[self.homes[self.graph.given().index()]];
+        host::resize(buffer, rows.len(), ACTIVATIONS).map(|()| buffer.copy_from_slice(rows))
     }
 
     fn parts_of(&mut self, held: Held) -> Vec<&mut [u8]> {
@@ -200,7 +205,7 @@ impl Backend for Cpu {
             for node in segment.nodes() {
                 let home = self.homes[node.index()];
                 let mut buffer = std::mem::take(&mut self.buffers[home]);
-                buffer.resize(rows * self.graph[node].width, 0.0);
+                host::resize(&mut buffer, rows * self.graph[node].width, ACTIVATIONS)?;
                 self.compute(node, batch, &mut buffer)?;
                 self.buffers[home] = buffer;
             }
@@ -209,6 +214,12 @@ impl Backend for Cpu {
                 log::info!("{:?}: RMS {rms:.4e} over {rows} rows", segment.kind);
             }
         }
+        output.clear();
+        host::reserve(
+            &mut output.logits,
+            batch.logit_rows(want).count() * self.graph.vocab_size(),
+            "the logits",
+        )?;
         output.answer(batch, want, self.value(self.graph.logits()));
         Ok(())
     }
@@ -223,6 +234,7 @@ impl Backend for Cpu {
     }
 
     fn add_slot(&mut self) -> Result<SlotId> {
+        host::require_margin(self.graph.state_bytes(), "a recurrent state")?;
         let states = self.graph.nodes.iter().filter_map(|node| match &node.op {
             Op::DeltaNet { net, .. } => Some(State::new(net)),
             _ => None,
@@ -234,8 +246,8 @@ impl Backend for Cpu {
     }
 
     fn copy_slot(&mut self, from: SlotId, to: SlotId) -> Result<()> {
-        for layer in 0..self.graph.state_layers.len() {
-            self.slots[to as usize][layer] = self.slots[from as usize][layer].clone();
+        if let Ok([to, from]) = self.slots.get_disjoint_mut([to as usize, from as usize]) {
+            to.iter_mut().zip(from).for_each(|(to, from)| to.copy_from(from));
         }
         Ok(())
     }
@@ -246,7 +258,7 @@ impl Backend for Cpu {
     }
 
     fn read(&mut self, held: Held) -> Result<Vec<u8>> {
-        Ok(self.parts_of(held).concat())
+        host::concat(&self.parts_of(held))
     }
 
     fn write(&mut self, held: Held, bytes: &[u8]) -> Result<()> {
@@ -315,15 +327,4 @@ fn assign_buffers(graph: &Graph) -> (Vec<usize>, usize) {
         home
     });
     (homes.collect(), tenants.len())
-}
-
-/// Cuts a thread's scratch space into parts of the given lengths, growing it if it must. A part starts at
-/// a cache line if those before it are whole lines.
-fn carve<const N: usize>(scratch: &mut Vec<f32>, lengths: [usize; N]) -> [&mut [f32]; N] {
-    /// The values in a cache line. A vector that straddles two loads at half speed.
-    const LINE: usize = 16;
-    scratch.resize(scratch.len().max(lengths.iter().sum::<usize>() + LINE), 0.0);
-    let padding = scratch.as_ptr().align_offset(LINE * size_of::<f32>()).min(LINE);
-    let mut rest = &mut scratch[padding..];
-    lengths.map(|length| rest.split_off_mut(..length).expect("the space was sized for every part"))
 }

@@ -1,13 +1,11 @@
 //! Products of activations with a whole matrix, shared out by panels of its rows.
 
-use bytemuck::Zeroable;
-
 use super::int8::{self, GROUP, Rounded, UNIT_GROUPS};
 use super::kernels::{Activations, Kernels, PANEL, Panel, Rows};
 use super::team::{Lent, Team};
-use super::{Cores, carve};
-use crate::Result;
+use super::{ACTIVATIONS, Cores};
 use crate::graph::Matrix;
+use crate::{Result, host};
 
 /// About how many weights, times the rows they meet, are worth handing to another thread.
 const TASK_WEIGHTS: usize = 64 * 1024;
@@ -33,10 +31,13 @@ pub(super) struct Rounding {
 }
 
 impl Rounding {
-    pub fn lend(&mut self, height: usize, length: usize) -> Lent<'_, Rounded> {
-        self.used = length.div_ceil(UNIT) * height;
-        self.units.resize(self.used.max(self.units.len()), Zeroable::zeroed());
-        Lent::new(self.units[..self.used].as_flattened_mut())
+    pub fn lend(&mut self, height: usize, length: usize) -> Result<Lent<'_, Rounded>> {
+        let used = length.div_ceil(UNIT) * height;
+        if used > self.units.len() {
+            host::resize(&mut self.units, used, ACTIVATIONS)?;
+        }
+        self.used = used;
+        Ok(Lent::new(self.units[..used].as_flattened_mut()))
     }
 
     /// Where a row's group of columns from `column` goes.
@@ -54,7 +55,7 @@ impl Rounding {
         rows: &[u32],
     ) -> Result<()> {
         let height = values.len() / length;
-        let groups = self.lend(height, length);
+        let groups = self.lend(height, length)?;
         team.for_each_run(rows.len(), grain(4 * length), |run, _| {
             for &row in &rows[run] {
                 for (unit, values) in values[row as usize * length..][..length].chunks(UNIT).enumerate() {
@@ -99,7 +100,7 @@ impl Cores {
         };
         let (room, grain) = (kernels.workspace(format, length), grain(PANEL * length * rows.len()));
         team.for_each_run(outputs / run * run_panels, grain, |indices, scratch| {
-            let [workspace, products] = carve(scratch, [room, rows.len() * PANEL]);
+            let Some([workspace, products]) = scratch.carve([room, rows.len() * PANEL]) else { return };
             let mut panels = indices.map(panel).peekable();
             while let Some((first, panel)) = panels.next() {
                 let next = panels.peek().map_or(panel, |&(_, next)| next);

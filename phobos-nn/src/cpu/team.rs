@@ -11,8 +11,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::ACTIVATIONS;
 use crate::error::contain;
-use crate::{Error, Result};
+use crate::{Error, Result, host};
 
 /// After this long a waiting thread offers its core to others, one of which may hold the task it waits for.
 const SPIN: Duration = Duration::from_micros(20);
@@ -21,7 +22,34 @@ const SPIN: Duration = Duration::from_micros(20);
 const PATIENCE: Duration = Duration::from_micros(1000);
 
 /// Takes the number of tasks after its own, and the thread's scratch space. It must not unwind.
-type Job<'a> = &'a (dyn Fn(usize, &mut Vec<f32>) + Sync);
+type Job<'a> = &'a (dyn Fn(usize, &mut Scratch) + Sync);
+
+/// A thread's own working space.
+#[derive(Default)]
+pub(super) struct Scratch {
+    values: Vec<f32>,
+    /// Why it could not grow, which fails the job.
+    refusal: Option<Error>,
+}
+
+impl Scratch {
+    /// Cuts it into parts of the given lengths, growing it if it must. A part starts at a cache line if those
+    /// before it are whole lines. After `None` the task need only return.
+    pub fn carve<const N: usize>(&mut self, lengths: [usize; N]) -> Option<[&mut [f32]; N]> {
+        /// The values in a cache line. A vector that straddles two loads at half speed.
+        const LINE: usize = 16;
+        let length = lengths.iter().sum::<usize>() + LINE;
+        if self.values.len() < length
+            && let Err(error) = host::resize(&mut self.values, length, ACTIVATIONS)
+        {
+            self.refusal = Some(error);
+            return None;
+        }
+        let padding = self.values.as_ptr().align_offset(LINE * size_of::<f32>()).min(LINE);
+        let mut rest = &mut self.values[padding..];
+        Some(lengths.map(|length| rest.split_off_mut(..length).expect("the space was sized for every part")))
+    }
+}
 
 /// Keeps a value's cache line, and the one that is fetched with it, to itself.
 #[derive(Default)]
@@ -43,7 +71,7 @@ impl Board {
         self.unclaimed.load(Ordering::Relaxed) > 0
     }
 
-    fn work(&self, scratch: &mut Vec<f32>) {
+    fn work(&self, scratch: &mut Scratch) {
         let mut done = 0;
         while self.has_work()
             && let Ok(later) = usize::try_from(self.unclaimed.fetch_sub(1, Ordering::Acquire) - 1)
@@ -61,7 +89,7 @@ impl Board {
 pub(super) struct Team {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
-    scratch: Vec<f32>,
+    scratch: Scratch,
 }
 
 /// Values that are lent to the whole team.
@@ -124,13 +152,10 @@ impl Runs {
 impl Team {
     /// A team of `threads`, the caller among them.
     pub fn new(threads: usize) -> Result<Team> {
-        let mut team = Team { board: Arc::default(), workers: Vec::new(), scratch: Vec::new() };
+        let mut team = Team { board: Arc::default(), workers: Vec::new(), scratch: Scratch::default() };
         for index in 1..threads {
             let board = team.board.clone();
-            let worker =
-                thread::Builder::new().name(format!("phobos-cpu-{index}")).spawn(move || serve(&board));
-            team.workers
-                .push(worker.map_err(|error| Error::Device(format!("cannot start a thread: {error}")))?);
+            team.workers.push(host::spawn(format!("phobos-cpu-{index}"), move || serve(&board))?);
         }
         Ok(team)
     }
@@ -145,7 +170,7 @@ impl Team {
         &mut self,
         items: usize,
         grain: usize,
-        work: impl Fn(Range<usize>, &mut Vec<f32>) + Sync,
+        work: impl Fn(Range<usize>, &mut Scratch) + Sync,
     ) -> Result<()> {
         self.share(Runs { items, grain: grain.max(1), threads: self.threads() }, &work)
     }
@@ -156,7 +181,7 @@ impl Team {
         matrix: &mut [f32],
         width: usize,
         grain: usize,
-        fill: impl Fn(usize, &mut [f32], &mut Vec<f32>) + Sync,
+        fill: impl Fn(usize, &mut [f32], &mut Scratch) + Sync,
     ) -> Result<()> {
         let (height, matrix) = (matrix.len() / width, Lent::new(matrix));
         self.for_each_run(height, grain, |rows, scratch| {
@@ -165,12 +190,12 @@ impl Team {
         })
     }
 
-    fn share(&mut self, runs: Runs, work: &(dyn Fn(Range<usize>, &mut Vec<f32>) + Sync)) -> Result<()> {
+    fn share(&mut self, runs: Runs, work: &(dyn Fn(Range<usize>, &mut Scratch) + Sync)) -> Result<()> {
         let (tasks, failure) = (runs.count(), OnceLock::new());
-        let job = |later: usize, scratch: &mut Vec<f32>| {
+        let job = |later: usize, scratch: &mut Scratch| {
             let task = || {
                 work(runs.nth(tasks - 1 - later), scratch);
-                Ok(())
+                scratch.refusal.take().map_or(Ok(()), Err)
             };
             if let Err(error) = contain(task) {
                 failure.get_or_init(|| error);
@@ -210,7 +235,7 @@ impl Drop for Team {
 }
 
 fn serve(board: &Board) {
-    let (mut scratch, is_closing) = (Vec::new(), || board.closing.load(Ordering::Acquire));
+    let (mut scratch, is_closing) = (Scratch::default(), || board.closing.load(Ordering::Acquire));
     while !is_closing() {
         if spin_until(|| board.has_work() || is_closing()) {
             board.work(&mut scratch);

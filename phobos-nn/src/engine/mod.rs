@@ -18,9 +18,10 @@ mod schedule;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod waiter;
 
 use std::fmt;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Duration;
 
@@ -34,12 +35,13 @@ pub(crate) use self::pace::Limit;
 use self::pace::Pacer;
 pub(crate) use self::pause::Reopen;
 use self::schedule::Schedule;
+pub use self::waiter::Waiter;
 use crate::backend::{Backend, PAGE, TENDING_PERIOD};
-use crate::{Error, ExpertCache, Logprobs, Memory, Result, Slices};
+use crate::{Error, ExpertCache, Logprobs, Memory, Result, Slices, host};
 
 pub(crate) struct Engine {
     shared: Arc<Shared>,
-    worker: OnceLock<std::io::Result<JoinHandle<()>>>,
+    worker: Mutex<Option<JoinHandle<()>>>,
 }
 
 struct Shared {
@@ -185,15 +187,15 @@ impl Engine {
             closing: false,
         };
         let shared = Shared { state: Mutex::new(state), changed: Condvar::new(), summons: Condvar::new() };
-        let engine = Engine { shared: Arc::new(shared), worker: OnceLock::new() };
+        let engine = Engine { shared: Arc::new(shared), worker: Mutex::new(None) };
         engine.start_tending();
         engine
     }
 
     fn start_tending(&self) {
         if self.expert_cache().is_some() {
-            match self.worker.get_or_init(|| self.spawn_worker()) {
-                Ok(_) => self.shared.summons.notify_one(),
+            match self.start_worker() {
+                Ok(()) => self.shared.summons.notify_one(),
                 Err(cause) => {
                     log::warn!("the cache of experts cannot shrink while the model is idle: {cause}")
                 }
@@ -288,8 +290,7 @@ impl Engine {
 
     /// The next token of a sequence's reply. Unless it `waits`, the engine's thread makes the passes.
     pub fn next(&self, id: SequenceId, waits: bool) -> News {
-        if !waits && let Err(cause) = self.worker.get_or_init(|| self.spawn_worker()) {
-            let error = Error::Internal(format!("cannot start a thread: {cause}"));
+        if !waits && let Err(error) = self.start_worker() {
             return News::End(Err(error), self.stop(id));
         }
         let mut state = self.shared.lock();
@@ -320,9 +321,14 @@ impl Engine {
         Canceller { shared: Arc::downgrade(&self.shared), sequence: id }
     }
 
-    fn spawn_worker(&self) -> std::io::Result<JoinHandle<()>> {
-        let shared = self.shared.clone();
-        thread::Builder::new().name("phobos-engine".into()).spawn(move || shared.work())
+    /// Unless it runs already. After a failure the next call tries again.
+    fn start_worker(&self) -> Result<()> {
+        let mut worker = self.worker.lock().unwrap_or_else(PoisonError::into_inner);
+        if worker.is_none() {
+            let shared = self.shared.clone();
+            *worker = Some(host::spawn("phobos-engine".into(), move || shared.work())?);
+        }
+        Ok(())
     }
 }
 
@@ -331,7 +337,7 @@ impl Drop for Engine {
         self.shared.lock().closing = true;
         self.shared.summons.notify_one();
         self.shared.changed.notify_all();
-        if let Some(Ok(worker)) = self.worker.take() {
+        if let Some(worker) = self.worker.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
             _ = worker.join();
         }
     }

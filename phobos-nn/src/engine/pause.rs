@@ -6,7 +6,7 @@ use std::thread;
 use super::Engine;
 use crate::backend::{Backend, Batch, Held, Output, PageId, SlotId, Want};
 use crate::layout::Layout;
-use crate::{Error, Memory, Result};
+use crate::{Error, Memory, Result, host};
 
 /// Makes a backend like the one that the model was loaded with, under another limit on its memory if one is given.
 pub(crate) type Reopen = dyn Fn(Option<u64>) -> Result<Box<dyn Backend>> + Send + Sync;
@@ -53,11 +53,11 @@ impl Backend for Parked {
     }
 
     fn read(&mut self, held: Held) -> Result<Vec<u8>> {
-        Ok(self.held.get(&held).cloned().unwrap_or_default())
+        host::concat(Vec::from_iter(self.held.get(&held)).as_slice())
     }
 
     fn write(&mut self, held: Held, bytes: &[u8]) -> Result<()> {
-        self.held.insert(held, bytes.to_vec());
+        self.held.insert(held, host::concat(&[bytes])?);
         Ok(())
     }
 

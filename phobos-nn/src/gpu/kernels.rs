@@ -7,13 +7,21 @@ use phobos_gguf::Format;
 use phobos_ir::device::Device;
 use phobos_ir::{Request, env};
 
-use crate::{Error, LoadOptions, Progress, Result, Stage};
+use crate::{Error, LoadOptions, Progress, Result, Stage, host};
 
 /// Each file under `kernels/`, by its path there. The build script lists them.
 const SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernel_sources.rs"));
 
 pub(super) fn sources_digest() -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(SOURCES)
+}
+
+/// The compiler cannot survive a failed allocation, so under a limit on address space it starts only with plenty.
+pub(super) fn require_room_to_compile() -> Result<()> {
+    /// Three deep stacks, and an arena of glibc's for each of their threads.
+    const BYTES_PER_CORE: u64 = 512 << 20;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    host::require_margin(cores.min(16) * BYTES_PER_CORE, "compiling kernels")
 }
 
 /// A kernel's file with its settings.

@@ -110,6 +110,7 @@ pub(super) fn refuse_if_too_large<D: Device>(
     if estimate(plan, device.info(), pages) <= room(device, limit)? {
         return Ok(());
     }
+    super::kernels::require_room_to_compile()?;
     let repacks: HashSet<_> = plan.parts.iter().map(weights::repack).collect();
     let kernels = Kernels::load(device, repacks.into_iter().collect(), &options.lasting())?;
     let geometries = plan.parts.iter().map(|part| Geometry::new(part, &kernels));

@@ -51,14 +51,12 @@ use self::weights::{Geometry, Uploader};
 use crate::backend::{Backend, Batch, Held, Output, PageId, STEADY_ROWS, Slice, SlotId, Want, cut};
 use crate::graph::Graph;
 use crate::layout::Layout;
-use crate::{Error, ExpertCache, LoadOptions, Memory, Result};
+use crate::{Error, ExpertCache, LoadOptions, Memory, Result, host};
 
 /// The most shapes of pass that are remembered.
 const MOST_RECORDED: usize = 256;
 
 /// Readies `graph`, with `pages` KV pages, on `options.device`: a card or the simulator, never `Auto`.
-///
-/// [`Error::DeviceUnavailable`] is the one error after which `Auto` goes on to the CPU.
 pub(crate) fn open(graph: &Graph, options: &LoadOptions, pages: usize) -> Result<Box<dyn Backend>> {
     Ok(open_sized(graph, options, Some(pages))?.0)
 }
@@ -121,6 +119,7 @@ struct Gpu<D: Device> {
 
 impl<D: Device> Gpu<D> {
     fn new(device: D, plan: Plan, limit: usize, options: &LoadOptions, pages: usize) -> Result<Self> {
+        kernels::require_room_to_compile()?;
         let load = || Kernels::load(&device, plan.variants(device.info().chip), options);
         let (kernels, persistent) = Persistent::load(&device, &plan, options, load)?;
         let geometries =
@@ -269,6 +268,7 @@ impl<D: Device> Gpu<D> {
 
     /// Puts a pass on the stream. It waits only to add any logits that are wanted to `logits`.
     fn send(&mut self, batch: &Batch, want: Want, logits: &mut Vec<f32>) -> Result<()> {
+        host::reserve(logits, batch.logit_rows(want).count() * self.plan.head.vocabulary, "the logits")?;
         let (shape, of_all) = self.write_brief(batch, want)?;
         self.start_body(shape, of_all)?;
         self.conclude(batch, shape, want, logits)
@@ -342,6 +342,7 @@ impl<D: Device> Gpu<D> {
     fn fetch_logits(&self, rows: impl Iterator<Item = usize> + Clone, logits: &mut Vec<f32>) -> Result<()> {
         let (pitch, vocabulary) = (self.plan.head.pitch(), self.plan.head.vocabulary);
         let all = self.resident.region(&LOGITS.rows(pitch), HEAD_ROWS)?;
+        host::reserve(logits, rows.clone().count() * vocabulary, "the logits")?;
         for row in rows.clone() {
             let [to, from] = [self.host_logits.region(), all].map(|all| all.part(4 * row * pitch, 4 * pitch));
             self.device.copy(&self.stream, to, from)?;
@@ -428,8 +429,9 @@ impl<D: Device> Backend for Gpu<D> {
     }
 
     fn read(&mut self, held: Held) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        for region in self.regions(held) {
+        let (mut bytes, regions) = (Vec::new(), self.regions(held));
+        host::reserve(&mut bytes, regions.iter().map(|region| region.bytes()).sum(), "a copy of the cache")?;
+        for region in regions {
             let start = bytes.len();
             bytes.resize(start + region.bytes(), 0);
             self.device.read(&self.stream, &mut bytes[start..], region)?;

@@ -1,5 +1,6 @@
 //! Puts a model's weights on the device, in the resident layout of `kernels/weights/layout.ph`.
 
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use phobos_cuda::Staging;
@@ -126,10 +127,20 @@ fn copy_rows(part: &Part, first: usize, row_bytes: usize, chunk: &mut [u8]) {
     };
     let threads = (chunk.len() / BYTES_PER_THREAD).clamp(1, COPY_THREADS);
     let share = (chunk.len() / row_bytes).div_ceil(threads);
+    for_each_share((first..).step_by(share).zip(chunk.chunks_mut(share * row_bytes)), copy);
+}
+
+/// Calls `copy` on each of `shares`, each on a thread of its own, or on this one as far as none can be started.
+pub(super) fn for_each_share<'a>(
+    shares: impl Iterator<Item = (usize, &'a mut [u8])>,
+    copy: impl Fn(usize, &mut [u8]) + Sync,
+) {
+    let shares = Vec::from_iter(shares);
+    let (count, shares) = (shares.len(), Mutex::new(shares));
+    let take = || shares.lock().unwrap_or_else(PoisonError::into_inner).pop();
+    let work = || std::iter::from_fn(take).for_each(|(first, bytes)| copy(first, bytes));
     thread::scope(|scope| {
-        let mut shares = (first..).step_by(share).zip(chunk.chunks_mut(share * row_bytes));
-        let own = shares.next();
-        shares.for_each(|(first, rows)| _ = scope.spawn(move || copy(first, rows)));
-        own.into_iter().for_each(|(first, rows)| copy(first, rows));
+        (1..count).for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
+        work();
     });
 }

@@ -1,6 +1,7 @@
 //! Life inside another program: its files, its limits and its changes of mind.
 
 use std::fs;
+use std::task::Poll;
 
 use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
@@ -69,6 +70,71 @@ fn a_load_is_cancelled_at_any_stage_and_leaves_nothing_on_the_card() {
         assert!(matches!(load, Err(Error::Cancelled)), "{stage}: {load:?}");
         assert_eq!(card.free_bytes().unwrap(), free);
     }
+}
+
+#[test]
+fn a_waiter_does_a_sessions_work_without_the_session() {
+    let model = Model::load_with(one_layer().save(), &cpu().sequences(2)).unwrap();
+    let (mut session, tokens) = (model.session(), some_tokens(5, 1));
+    let (likeliest, logits) =
+        (model.session().feed(&tokens).unwrap(), model.session().score(&tokens, 5).unwrap());
+    for wants_logits in [false, true] {
+        session.clear();
+        let feed = session.start_feed(&tokens, wants_logits).unwrap();
+        session.waiter().wait().unwrap();
+        let fed = session.finish_feed(feed).unwrap().unwrap();
+        assert!(if wants_logits { fed.logits == logits } else { fed.likeliest == likeliest });
+        assert_eq!(session.tokens(), tokens);
+    }
+    let unfinished = session.start_feed(&[1], false).unwrap();
+    assert!(matches!(session.finish_feed(unfinished), Err(Error::Cancelled)));
+    let replaced = session.start_feed(&[1], false).unwrap();
+    let options = GenerateOptions::new().seed(1).max_tokens(9);
+    drop(session.generate(&tokens, &options).unwrap());
+    assert!(session.finish_feed(replaced).unwrap().is_none() && tokens.starts_with(session.tokens()));
+
+    model.pause().unwrap();
+    assert!(matches!(session.waiter().wait(), Err(Error::Paused)));
+    model.resume().unwrap();
+    let mut text = String::new();
+    loop {
+        match session.reply().try_next() {
+            Poll::Pending => session.waiter().wait().unwrap(),
+            Poll::Ready(Some(piece)) => text += &piece.unwrap(),
+            Poll::Ready(None) => break,
+        }
+    }
+    assert_eq!(text, model.session().generate(&tokens, &options).unwrap().text().unwrap());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_child_of_a_fork_is_refused_its_parents_model() {
+    if !crate::is_alone() {
+        return;
+    }
+    let model = Model::load_with(one_layer().save(), &cpu()).unwrap();
+    let mut session = model.session();
+    _ = session.generate(&[1], &GenerateOptions::new()).unwrap().poll();
+    // SAFETY: the child uses only the model and the allocator, which glibc keeps usable.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        // SAFETY: it only ends a child that hangs.
+        unsafe { libc::alarm(120) };
+        let refused = |result: Result<()>| matches!(result, Err(Error::Unsupported(_)));
+        let all_refused = matches!(session.reply().poll(), Poll::Ready(Some(Err(Error::Unsupported(_)))))
+            && refused(session.feed(&[1]).map(drop))
+            && refused(session.save("unwritten"))
+            && refused(model.pause());
+        drop((session, model));
+        // SAFETY: it ends the child without the test harness's help.
+        unsafe { libc::_exit((!all_refused).into()) };
+    }
+    let mut status = -1;
+    // SAFETY: the system writes one integer.
+    unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!(status, 0);
+    session.feed(&[1]).unwrap();
 }
 
 #[test]

@@ -1,9 +1,8 @@
 //! Every kernel, in every set of instructions that this CPU has.
 
 use super::*;
-use crate::cpu::carve;
 use crate::cpu::product::Rounding;
-use crate::cpu::team::Team;
+use crate::cpu::team::{Scratch, Team};
 
 fn all_kernels() -> impl Iterator<Item = Kernels> {
     Instructions::available().map(|instructions| Kernels { instructions, oracle: false })
@@ -37,10 +36,10 @@ fn products(
     length: usize,
     rows: &[u32],
 ) -> Vec<f32> {
-    let (mut rounding, mut scratch) = (Rounding::default(), Vec::new());
+    let (mut rounding, mut scratch) = (Rounding::default(), Scratch::default());
     rounding.round(&mut Team::new(1).unwrap(), kernels, values, length, rows).unwrap();
     let [workspace, products] =
-        carve(&mut scratch, [kernels.workspace(weights.format, length), rows.len() * PANEL]);
+        scratch.carve([kernels.workspace(weights.format, length), rows.len() * PANEL]).unwrap();
     kernels.multiply(
         [Panel { rows: weights, count }; 2],
         rounding.of(values, length),

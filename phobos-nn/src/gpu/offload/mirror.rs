@@ -1,11 +1,10 @@
 //! The experts in the host's memory, as the model's file has them, where the cores and the device can both read them.
 
-use std::thread;
-
 use phobos_ir::device::{Device, Memory as _, Region};
 
 use crate::cpu::{Expert, Rows};
 use crate::gpu::stages::experts::ExpertLayer;
+use crate::gpu::weights::for_each_share;
 use crate::{LoadOptions, Progress, Result, Stage, host};
 
 /// The most that a layer which is not pinned can copy in one pass.
@@ -123,13 +122,7 @@ impl<D: Device> Mirror<D> {
 /// One thread cannot fault in a mapped file as fast as a disk reads it.
 fn fill(layer: &ExpertLayer, memory: &mut [u8]) {
     let (bytes, share) = (expert_bytes(layer), layer.count.div_ceil(COPY_THREADS));
-    thread::scope(|scope| {
-        for (first, experts) in (0..).step_by(share).zip(memory.chunks_mut(share * bytes)) {
-            scope.spawn(move || {
-                (first..)
-                    .zip(experts.chunks_mut(bytes))
-                    .for_each(|(expert, to)| copy_expert(layer, expert, to))
-            });
-        }
+    for_each_share((0..).step_by(share).zip(memory.chunks_mut(share * bytes)), |first, experts| {
+        (first..).zip(experts.chunks_mut(bytes)).for_each(|(expert, to)| copy_expert(layer, expert, to))
     });
 }
