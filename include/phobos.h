@@ -144,6 +144,8 @@ typedef enum {
   PHOBOS_CONSTRAINT_REGEX = 1,
   // Text that the rule `start` of a grammar derives, in llguidance's dialect of Lark.
   PHOBOS_CONSTRAINT_GRAMMAR = 2,
+  // Text that the rule `root` of a grammar derives, in llama.cpp's GBNF.
+  PHOBOS_CONSTRAINT_GBNF = 3,
 } phobos_constraint;
 
 // Whether the model calls a tool.
@@ -194,7 +196,8 @@ typedef struct phobos_error phobos_error;
 typedef struct phobos_function phobos_function;
 
 // How a reply is sampled and when it ends. The call that starts the reply checks the ranges. The steps
-// apply in this order: penalties, the constraint, top-k, top-p, min-p, temperature.
+// apply in this order: logit biases, penalties, the constraint, top-k, top-p, min-p, temperature. A penalty,
+// filter or temperature that is not set comes from the model's file, and only then from its setter's default.
 typedef struct phobos_generate_options phobos_generate_options;
 
 // A kernel compiled for one chip: PTX for the CUDA driver, and what a launch must satisfy.
@@ -296,6 +299,41 @@ void phobos_generate_options_set_drop_oldest_turns(phobos_generate_options *opti
 // Asks the model to think before it answers in a chat or, with 0, not to. By default its template decides,
 // and a template with no such switch ignores this.
 void phobos_generate_options_set_thinking(phobos_generate_options *options, uint32_t enabled);
+
+// Tells a template that reads it how hard the model should think: "none", "minimal", "low", "medium", "high",
+// "xhigh" or "max". A level that the template refuses becomes the nearest that it takes.
+phobos_error *phobos_generate_options_set_reasoning_effort(phobos_generate_options *options,
+                                                           const char *effort,
+                                                           size_t length);
+
+// Gives the chat template a variable, whose value is JSON text. Its strings stay plain text. The call that starts
+// the reply checks it, and refuses `messages`, `tools`, `bos_token` and `eos_token`.
+phobos_error *phobos_generate_options_set_template_variable(phobos_generate_options *options,
+                                                            const char *name,
+                                                            size_t name_length,
+                                                            const char *json,
+                                                            size_t json_length);
+
+// By default the model goes on with a last message that is the assistant's and has no calls, and the reply holds
+// only what it adds. With 0 it starts a turn after that message.
+void phobos_generate_options_set_continue_final_message(phobos_generate_options *options,
+                                                        int enabled);
+
+// Whether the template opens a new turn for the assistant, as by default it does unless a message is continued.
+void phobos_generate_options_set_add_generation_prompt(phobos_generate_options *options,
+                                                       int enabled);
+
+// How many of the latest reply's tokens are known to spell its answer, if its options asked for log-probabilities.
+// They leave out thinking, calls, control tokens and a stop string.
+size_t phobos_session_answer_token_count(const phobos_session *session);
+
+// The token at `place` among those: its `index` for phobos_session_logprob, and the bytes of the answer from `start`
+// up to `end` that it spells. Pass NULL for a result that you do not want.
+phobos_error *phobos_session_answer_token(const phobos_session *session,
+                                          size_t place,
+                                          size_t *index,
+                                          size_t *start,
+                                          size_t *end);
 
 // As phobos_session_next, which gives the answer alone, for all parts of the reply.
 phobos_error *phobos_session_next_event(phobos_session *session,
@@ -435,6 +473,9 @@ void phobos_generate_options_set_presence_penalty(phobos_generate_options *optio
 // How many of the last tokens, of prompt and reply alike, count as recent. The default is 64.
 void phobos_generate_options_set_penalty_window(phobos_generate_options *options, size_t tokens);
 
+// Adds `bias` to the logit of `token`, which -INFINITY bans.
+void phobos_generate_options_add_logit_bias(phobos_generate_options *options, uint32_t token, float bias);
+
 // Makes sampling repeatable. By default every reply draws a new seed.
 void phobos_generate_options_set_seed(phobos_generate_options *options, uint64_t seed);
 
@@ -446,11 +487,20 @@ void phobos_generate_options_set_logprobs(phobos_generate_options *options, size
 // text. The reply is the same, and comes sooner if it quotes or edits its prompt. Off by default.
 void phobos_generate_options_set_speculate(phobos_generate_options *options, int enabled);
 
+// A reply goes before those of a lower priority, for the device's time and for room in the KV cache, so that a
+// character's line overtakes a prompt that is read in the background. The default is 0.
+void phobos_generate_options_set_priority(phobos_generate_options *options,
+                                          int32_t priority);
+
+// Unless `enabled` is 0, goes on past the tokens that end a turn, as a benchmark wants. Off by default.
+void phobos_generate_options_set_ignore_eos(phobos_generate_options *options, int enabled);
+
 // Ends the reply after this many tokens; with 0 the model only reads the prompt. By default the context
 // is the limit.
 void phobos_generate_options_set_max_tokens(phobos_generate_options *options, size_t tokens);
 
-// Adds a string that ends the reply and is left out of it. There may be 256, of 1 to 1,024 bytes.
+// Adds a string that ends the reply and is left out of it. It may spell control markers. There may be 256,
+// of 1 to 1,024 bytes.
 phobos_error *phobos_generate_options_add_stop(phobos_generate_options *options,
                                                const char *text,
                                                size_t length);

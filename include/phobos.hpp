@@ -211,11 +211,22 @@ public:
     void set_logprobs(size_t alternatives) { phobos_generate_options_set_logprobs(get(), alternatives); }
     void set_speculate(bool enabled) { phobos_generate_options_set_speculate(get(), enabled); }
     void set_max_tokens(size_t tokens) { phobos_generate_options_set_max_tokens(get(), tokens); }
+    void set_priority(int32_t priority) { phobos_generate_options_set_priority(get(), priority); }
+    void set_ignore_eos(bool enabled) { phobos_generate_options_set_ignore_eos(get(), enabled); }
+    void add_logit_bias(uint32_t token, float bias) { phobos_generate_options_add_logit_bias(get(), token, bias); }
+    void set_continue_final_message(bool enabled) { phobos_generate_options_set_continue_final_message(get(), enabled); }
+    void set_add_generation_prompt(bool enabled) { phobos_generate_options_set_add_generation_prompt(get(), enabled); }
     void set_thinking(bool enabled) { phobos_generate_options_set_thinking(get(), enabled); }
     void set_parallel_calls(bool enabled) { phobos_generate_options_set_parallel_calls(get(), enabled); }
     void set_drop_oldest_turns(size_t room) { phobos_generate_options_set_drop_oldest_turns(get(), room); }
     Result<> set_tool_choice(phobos_tool_choice choice, std::string_view name = {}) {
         return phobos_generate_options_set_tool_choice(get(), choice, PHOBOS_TEXT(name));
+    }
+    Result<> set_reasoning_effort(std::string_view effort) {
+        return phobos_generate_options_set_reasoning_effort(get(), PHOBOS_TEXT(effort));
+    }
+    Result<> set_template_variable(std::string_view name, std::string_view json) {
+        return phobos_generate_options_set_template_variable(get(), PHOBOS_TEXT(name), PHOBOS_TEXT(json));
     }
     Result<> set_constraint(phobos_constraint kind, std::string_view source) {
         return phobos_generate_options_set_constraint(get(), kind, PHOBOS_TEXT(source));
@@ -333,6 +344,10 @@ struct Logprob {
     float logprob;
 };
 
+struct AnswerToken {
+    size_t index, start, end;
+};
+
 class Session;
 
 class Messages : public detail::Handle<phobos_messages, phobos_messages_free> {
@@ -428,6 +443,12 @@ public:
         Guesses guesses{};
         phobos_session_guesses(get(), &guesses.drafted, &guesses.accepted);
         return guesses;
+    }
+    size_t answer_token_count() const { return phobos_session_answer_token_count(get()); }
+    Result<AnswerToken> answer_token(size_t place) const {
+        AnswerToken found{};
+        phobos_error *error = phobos_session_answer_token(get(), place, &found.index, &found.start, &found.end);
+        return {error, found};
     }
     Result<Logprob> logprob(size_t index, size_t rank = 0) {
         Logprob found{};

@@ -114,6 +114,90 @@ pub extern "C" fn phobos_generate_options_set_thinking(
     update(options, |options| phobos_generate_options(options.0.thinking(enabled != 0)));
 }
 
+/// Tells a template that reads it how hard the model should think: "none", "minimal", "low", "medium", "high",
+/// "xhigh" or "max". A level that the template refuses becomes the nearest that it takes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phobos_generate_options_set_reasoning_effort(
+    options: Option<&mut phobos_generate_options>,
+    effort: *const c_char,
+    length: usize,
+) -> Option<Box<phobos_error>> {
+    attempt(|| {
+        // SAFETY: the header's rule for text.
+        let effort = unsafe { utf8(effort, length, "effort") }?;
+        update(Some(required(options, "options")?), |options| {
+            phobos_generate_options(options.0.reasoning_effort(effort))
+        });
+        Ok(())
+    })
+}
+
+/// Gives the chat template a variable, whose value is JSON text. Its strings stay plain text. The call that starts
+/// the reply checks it, and refuses `messages`, `tools`, `bos_token` and `eos_token`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn phobos_generate_options_set_template_variable(
+    options: Option<&mut phobos_generate_options>,
+    name: *const c_char,
+    name_length: usize,
+    json: *const c_char,
+    json_length: usize,
+) -> Option<Box<phobos_error>> {
+    attempt(|| {
+        // SAFETY: the header's rule for text.
+        let (name, json) = unsafe { (utf8(name, name_length, "name")?, utf8(json, json_length, "json")?) };
+        update(Some(required(options, "options")?), |options| {
+            phobos_generate_options(options.0.template_variable(name, json))
+        });
+        Ok(())
+    })
+}
+
+/// By default the model goes on with a last message that is the assistant's and has no calls, and the reply holds
+/// only what it adds. With 0 it starts a turn after that message.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_generate_options_set_continue_final_message(
+    options: Option<&mut phobos_generate_options>,
+    enabled: c_int,
+) {
+    update(options, |options| phobos_generate_options(options.0.continue_final_message(enabled != 0)));
+}
+
+/// Whether the template opens a new turn for the assistant, as by default it does unless a message is continued.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_generate_options_set_add_generation_prompt(
+    options: Option<&mut phobos_generate_options>,
+    enabled: c_int,
+) {
+    update(options, |options| phobos_generate_options(options.0.add_generation_prompt(enabled != 0)));
+}
+
+/// How many of the latest reply's tokens are known to spell its answer, if its options asked for log-probabilities.
+/// They leave out thinking, calls, control tokens and a stop string.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_session_answer_token_count(session: Option<&phobos_session>) -> usize {
+    session.map_or(0, |session| session.lock().session.reply().answer_tokens().len())
+}
+
+/// The token at `place` among those: its `index` for phobos_session_logprob, and the bytes of the answer from `start`
+/// up to `end` that it spells. Pass NULL for a result that you do not want.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_session_answer_token(
+    session: Option<&phobos_session>,
+    place: usize,
+    index: Option<&mut MaybeUninit<usize>>,
+    start: Option<&mut MaybeUninit<usize>>,
+    end: Option<&mut MaybeUninit<usize>>,
+) -> Option<Box<phobos_error>> {
+    attempt(|| {
+        let token = required(session, "session")?.lock().session.reply().answer_tokens().get(place).cloned();
+        let token = token.ok_or_else(|| phobos_error::invalid(format!("the answer has no token {place}")))?;
+        put(index, token.index);
+        put(start, token.bytes.start);
+        put(end, token.bytes.end);
+        Ok(())
+    })
+}
+
 /// As phobos_session_next, which gives the answer alone, for all parts of the reply.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn phobos_session_next_event(

@@ -7,7 +7,8 @@ use crate::boundary::{required, update, utf8};
 use crate::error::{attempt, phobos_error};
 
 /// How a reply is sampled and when it ends. The call that starts the reply checks the ranges. The steps
-/// apply in this order: penalties, the constraint, top-k, top-p, min-p, temperature.
+/// apply in this order: logit biases, penalties, the constraint, top-k, top-p, min-p, temperature. A penalty,
+/// filter or temperature that is not set comes from the model's file, and only then from its setter's default.
 #[derive(Default)]
 pub struct phobos_generate_options(pub(crate) GenerateOptions);
 
@@ -20,6 +21,8 @@ pub enum phobos_constraint {
     PHOBOS_CONSTRAINT_REGEX = 1,
     /// Text that the rule `start` of a grammar derives, in llguidance's dialect of Lark.
     PHOBOS_CONSTRAINT_GRAMMAR = 2,
+    /// Text that the rule `root` of a grammar derives, in llama.cpp's GBNF.
+    PHOBOS_CONSTRAINT_GBNF = 3,
 }
 
 /// The defaults, which each setter names.
@@ -96,6 +99,16 @@ pub extern "C" fn phobos_generate_options_set_penalty_window(
     update(options, |options| phobos_generate_options(options.0.penalty_window(tokens)));
 }
 
+/// Adds `bias` to the logit of `token`, which -INFINITY bans.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_generate_options_add_logit_bias(
+    options: Option<&mut phobos_generate_options>,
+    token: u32,
+    bias: f32,
+) {
+    update(options, |options| phobos_generate_options(options.0.logit_bias(token, bias)));
+}
+
 /// Makes sampling repeatable. By default every reply draws a new seed.
 #[unsafe(no_mangle)]
 pub extern "C" fn phobos_generate_options_set_seed(options: Option<&mut phobos_generate_options>, seed: u64) {
@@ -122,6 +135,25 @@ pub extern "C" fn phobos_generate_options_set_speculate(
     update(options, |options| phobos_generate_options(options.0.speculate(enabled != 0)));
 }
 
+/// A reply goes before those of a lower priority, for the device's time and for room in the KV cache, so that a
+/// character's line overtakes a prompt that is read in the background. The default is 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_generate_options_set_priority(
+    options: Option<&mut phobos_generate_options>,
+    priority: i32,
+) {
+    update(options, |options| phobos_generate_options(options.0.priority(priority)));
+}
+
+/// Unless `enabled` is 0, goes on past the tokens that end a turn, as a benchmark wants. Off by default.
+#[unsafe(no_mangle)]
+pub extern "C" fn phobos_generate_options_set_ignore_eos(
+    options: Option<&mut phobos_generate_options>,
+    enabled: c_int,
+) {
+    update(options, |options| phobos_generate_options(options.0.ignore_eos(enabled != 0)));
+}
+
 /// Ends the reply after this many tokens; with 0 the model only reads the prompt. By default the context
 /// is the limit.
 #[unsafe(no_mangle)]
@@ -132,7 +164,8 @@ pub extern "C" fn phobos_generate_options_set_max_tokens(
     update(options, |options| phobos_generate_options(options.0.max_tokens(tokens)));
 }
 
-/// Adds a string that ends the reply and is left out of it. There may be 256, of 1 to 1,024 bytes.
+/// Adds a string that ends the reply and is left out of it. It may spell control markers. There may be 256,
+/// of 1 to 1,024 bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn phobos_generate_options_add_stop(
     options: Option<&mut phobos_generate_options>,
@@ -166,6 +199,7 @@ pub unsafe extern "C" fn phobos_generate_options_set_constraint(
             _ if kind == PHOBOS_CONSTRAINT_JSON_SCHEMA as u32 => Constraint::json_schema(source),
             _ if kind == PHOBOS_CONSTRAINT_REGEX as u32 => Constraint::regex(source),
             _ if kind == PHOBOS_CONSTRAINT_GRAMMAR as u32 => Constraint::grammar(source),
+            _ if kind == PHOBOS_CONSTRAINT_GBNF as u32 => Constraint::gbnf(source),
             _ => return Err(phobos_error::invalid(format!("{kind} is not a phobos_constraint"))),
         }?;
         update(Some(required(options, "options")?), |options| {

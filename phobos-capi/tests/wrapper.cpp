@@ -46,6 +46,9 @@ static void chat(const char *path, const char *save) {
     }
     assert(seen == "2Hm1One1 moment.3add" && session.finish_reason() == PHOBOS_FINISH_TOOL_CALLS);
     assert(session.logprob(0).value().token == session.logprob(0, 1).value().token);
+    const AnswerToken second = session.answer_token(1).value();
+    assert(session.answer_token_count() == 2 && !session.answer_token(2));
+    assert(second.index == 2 && second.start == 4 && second.end == 11);
     const ToolCall call = *session.tool_call(0);
     assert(call.name == "add" && call.arguments == R"({"a":7})" && !session.tool_call(1));
     const std::string id(call.id);
@@ -61,6 +64,38 @@ static void chat(const char *path, const char *save) {
     assert(session.complete("a"));
     Canceller::create(session).value().cancel();
     assert(!session.next().value() && session.finish_reason() == PHOBOS_FINISH_CANCELLED);
+}
+
+// The answer to a conversation that ends with the start of one, or else the error.
+static std::string go_on(const Model &model, const GenerateOptions &options) {
+    Messages messages;
+    auto session = Session::create(model).value();
+    assert(messages.add(PHOBOS_ROLE_USER, "u") && messages.add(PHOBOS_ROLE_ASSISTANT, "So"));
+    if (const auto started = session.chat(messages, options); !started) return started.error().what();
+    std::string text;
+    while (const auto piece = session.next().value()) text += *piece;
+    return text;
+}
+
+static void steering(const char *path) {
+    LoadOptions loading;
+    assert(loading.set_device("cpu"));
+    const auto model = Model::load(path, loading).value();
+    GenerateOptions options;
+    options.set_priority(1);
+    options.set_max_tokens(1);
+    assert(go_on(model, options) == "Hm");
+    options.add_logit_bias('x', 1e6f);
+    assert(go_on(model, options) == "x");
+    // A new turn starts with thinking, unless the effort is none.
+    options.set_continue_final_message(false);
+    assert(go_on(model, options).empty());
+    assert(options.set_reasoning_effort("none") && go_on(model, options) == "x");
+    assert(options.set_template_variable("enable_thinking", "true") && go_on(model, options).empty());
+    assert(options.set_template_variable("messages", "[]"));
+    assert(go_on(model, options).find("`messages` cannot be replaced") != std::string::npos);
+    assert(options.set_constraint(PHOBOS_CONSTRAINT_GBNF, "root ::= [a-z]"));
+    assert(!options.set_constraint(PHOBOS_CONSTRAINT_GBNF, "root ::= absent"));
 }
 
 static void tokens(const char *path) {
@@ -108,6 +143,7 @@ static void launch() {
 int main(int argc, char **argv) {
     assert(argc == 3);
     chat(argv[1], argv[2]);
+    steering(argv[1]);
     tokens(argv[1]);
     launch();
 }

@@ -32,10 +32,13 @@ pub enum Error {
     },
 
     /// A sequence would be longer than the context.
-    #[error("the request ({needed} tokens) exceeds the available context size ({context} tokens)")]
+    #[error(
+        "the request ({}{needed} tokens) exceeds the available context size ({context} tokens)",
+        if *needed > COUNTED_CONTEXTS * context { "at least " } else { "" }
+    )]
     #[non_exhaustive]
     ContextExceeded {
-        /// The tokens that it would have.
+        /// The tokens that it would have. A text is counted only up to twice the context.
         needed: usize,
         /// The most that it may have.
         context: usize,
@@ -107,6 +110,9 @@ pub enum Error {
     #[error("internal error: {0}")]
     Internal(String),
 }
+
+/// Tokenizing stops at so many times the context. Below that, a refusal tells a caller how much to cut.
+pub(crate) const COUNTED_CONTEXTS: usize = 2;
 
 const MIB: u64 = 1 << 20;
 

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 
+use crate::alignment::{Alignment, AnswerToken};
 use crate::chat::Parser;
 use crate::text::TextStream;
-use crate::{Message, ToolCall};
+use crate::{GenerateOptions, Message, ToolCall};
 
 /// A part of a reply. No text is empty or ends within a character.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +25,11 @@ pub(crate) struct EventStream {
     parser: Option<Parser>,
     /// Stop strings apply here, so that they cut neither the thinking nor a call.
     answer: TextStream,
+    /// The bytes of text that have left `characters`, and `answer`.
+    parsed: usize,
+    answered: usize,
+    /// Only if log-probabilities are wanted.
+    alignment: Option<Alignment>,
     ready: VecDeque<Event>,
     has_calls: bool,
     goes_on_after_call: bool,
@@ -33,23 +39,37 @@ pub(crate) struct EventStream {
 
 impl EventStream {
     /// With no parser, all text is the answer.
-    pub fn new(parser: Option<Parser>, stops: Vec<String>, goes_on_after_call: bool) -> EventStream {
+    pub fn new(parser: Option<Parser>, options: &GenerateOptions) -> EventStream {
         EventStream {
             characters: TextStream::new(Vec::new()),
             parser,
-            answer: TextStream::new(stops),
+            answer: TextStream::new(options.stops.clone()),
+            parsed: 0,
+            answered: 0,
+            alignment: options.wants_logprobs().then(Alignment::default),
             ready: VecDeque::new(),
             has_calls: false,
-            goes_on_after_call,
+            goes_on_after_call: options.parallel_calls,
             message: Message::assistant(""),
         }
     }
 
     /// Adds a token's bytes. A control token is hidden, unless it is one of the parser's tags.
     pub fn push(&mut self, bytes: &[u8], is_control: bool) {
-        if !is_control || self.parser.as_ref().is_some_and(|parser| parser.reads(bytes)) {
+        let is_hidden = is_control && !self.parser.as_ref().is_some_and(|parser| parser.reads(bytes));
+        if !is_hidden {
             self.characters.push(bytes);
+        }
+        self.alignment.iter_mut().for_each(|alignment| alignment.add_token(self.characters.position()));
+        if !is_hidden {
             self.parse(None);
+        } else if !self.stopped()
+            && self.answer.may_stop_at(bytes)
+            && self.parser.as_mut().is_none_or(Parser::flush)
+        {
+            self.queue_parsed();
+            self.answer.push_hidden(bytes);
+            self.queue_answer();
         }
     }
 
@@ -57,8 +77,7 @@ impl EventStream {
     pub fn end(&mut self, is_whole: bool) {
         self.characters.end();
         self.parse(Some(is_whole));
-        self.answer.end();
-        self.ready.extend(self.answer.take().map(Event::Text));
+        self.end_answer();
     }
 
     /// Whether the reply ends here: before a stop string, or after the one call that it may have.
@@ -79,6 +98,10 @@ impl EventStream {
         &self.message
     }
 
+    pub fn answer_tokens(&self) -> &[AnswerToken] {
+        self.alignment.as_ref().map_or(&[], |alignment| alignment.within(self.message.content.len()))
+    }
+
     pub fn take(&mut self) -> Option<Event> {
         let event = self.ready.pop_front()?;
         match &event {
@@ -91,28 +114,53 @@ impl EventStream {
 
     fn parse(&mut self, ending: Option<bool>) {
         let text = self.characters.take().unwrap_or_default();
-        let Some(mut parser) = self.parser.take() else { return self.queue(Event::Text(text)) };
-        parser.push(&text).for_each(|event| self.queue(event));
-        ending.into_iter().flat_map(|is_whole| parser.end(is_whole)).for_each(|event| self.queue(event));
-        self.parser = Some(parser);
+        let at = self.parsed;
+        self.parsed += text.len();
+        let Some(parser) = &mut self.parser else { return self.queue(Event::Text(text), at) };
+        parser.push(&text);
+        ending.into_iter().for_each(|is_whole| parser.end(is_whole));
+        self.queue_parsed();
     }
 
-    fn queue(&mut self, event: Event) {
+    fn queue_parsed(&mut self) {
+        while let Some((event, at)) = self.parser.as_mut().and_then(Parser::take) {
+            self.queue(event, at);
+        }
+    }
+
+    /// The event's text starts `at` so many bytes into the reply's.
+    fn queue(&mut self, event: Event, at: usize) {
         match event {
             _ if self.stopped() => {}
             Event::Text(text) => {
+                self.alignment.iter_mut().for_each(|alignment| alignment.add_answer(at..at + text.len()));
                 self.answer.push_text(text);
-                self.ready.extend(self.answer.take().map(Event::Text));
+                self.queue_answer();
             }
             Event::ToolCall(_) => {
                 if !self.goes_on_after_call {
-                    self.answer.end();
-                    self.ready.extend(self.answer.take().map(Event::Text));
+                    self.end_answer();
                 }
                 self.has_calls = true;
                 self.ready.push_back(event);
             }
             Event::Reasoning(_) => self.ready.push_back(event),
+        }
+    }
+
+    fn end_answer(&mut self) {
+        self.answer.end();
+        self.queue_answer();
+        self.alignment.iter_mut().for_each(|alignment| alignment.end(self.answered));
+    }
+
+    fn queue_answer(&mut self) {
+        if let Some(text) = self.answer.take() {
+            self.answered += text.len();
+            self.ready.push_back(Event::Text(text));
+        }
+        if self.answer.stopped() {
+            self.alignment.iter_mut().for_each(|alignment| alignment.end(self.answered));
         }
     }
 }

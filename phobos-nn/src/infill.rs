@@ -2,6 +2,7 @@
 
 use phobos_gguf::{ModelFile, Tokenizer};
 
+use crate::encoder::Encoder;
 use crate::{Error, Result};
 
 const KEYS: [&str; 3] = ["fim_pre", "fim_suf", "fim_mid"];
@@ -26,11 +27,15 @@ impl Infill {
         Infill([named].into_iter().chain(spelled).find_map(|tokens| tokens.into_iter().collect()))
     }
 
-    pub fn prompt(&self, tokenizer: &Tokenizer, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
+    pub fn prompt(&self, encoder: Encoder, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
         let Some(&[before_prefix, before_suffix, before_middle]) = self.0.as_deref() else {
             return Err(Error::Unsupported("the model has no tokens for filling in the middle".into()));
         };
-        let [prefix, suffix] = [prefix, suffix].map(|text| tokenizer.encode(text));
-        Ok([&[before_prefix][..], &prefix, &[before_suffix], &suffix, &[before_middle]].concat())
+        let mut tokens = Vec::new();
+        for (marker, text) in [(before_prefix, prefix), (before_suffix, suffix), (before_middle, "")] {
+            tokens.push(marker);
+            encoder.append(text, &mut tokens)?;
+        }
+        Ok(tokens)
     }
 }

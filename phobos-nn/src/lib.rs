@@ -18,12 +18,14 @@
 #![warn(missing_docs)]
 
 // From the top down: session and reply -> engine -> backend (cpu, gpu) <- graph <- models.
+mod alignment;
 mod backend;
 mod budget;
 mod chat;
 mod constraint;
 mod cpu;
 mod device;
+mod encoder;
 mod engine;
 mod error;
 mod events;
@@ -43,6 +45,7 @@ mod sampling;
 mod saves;
 mod session;
 mod split;
+mod stack;
 mod text;
 
 #[cfg(test)]
@@ -53,6 +56,7 @@ mod tiny;
 
 pub use phobos_gguf::Format;
 
+pub use self::alignment::AnswerToken;
 pub use self::budget::ExpertCache;
 #[cfg(fuzzing)]
 pub use self::chat::fuzzing;

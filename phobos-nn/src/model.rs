@@ -7,14 +7,16 @@ use std::sync::Arc;
 use phobos_gguf::{ModelFile, Tensor, Tokenizer};
 
 use crate::backend::PAGE;
-use crate::chat::{self, Chat, Parser, Prompt, TEMPLATE_KEY};
+use crate::chat::{self, Chat, Parser, Prompt};
 use crate::constraint::{Guide, Guides};
 use crate::device::Opened;
+use crate::encoder::Encoder;
 use crate::engine::{Cache, Engine, Reopen};
 use crate::error::{contain, require};
 use crate::graph::{Graph, Matrix};
 use crate::identity::Identity;
 use crate::infill::Infill;
+use crate::sampling::Settings;
 use crate::{
     CacheUse, Device, DeviceInfo, Error, GenerateOptions, LoadOptions, Memory, Message, Result, Session,
     device, gpu, host, models,
@@ -84,7 +86,7 @@ impl ModelInfo {
             weight_bytes_per_token: graph.weights_per_token(|weight| bytes(weight).unwrap_or(0)) as u64,
             kv_cache_bytes: graph.kv_bytes(options.pages_for(graph) * PAGE),
             state_bytes: graph.state_bytes(),
-            has_chat_template: file.optional::<&str>(TEMPLATE_KEY)?.is_some(),
+            has_chat_template: chat::has_template(file)?,
         })
     }
 }
@@ -98,6 +100,7 @@ struct Shared {
     device: DeviceInfo,
     tokenizer: Tokenizer,
     chat: Chat,
+    sampling: Settings,
     infill: Infill,
     guides: Guides,
     identity: Identity,
@@ -225,6 +228,7 @@ impl Model {
                 device,
                 tokenizer,
                 chat,
+                sampling: Settings::of(&file),
                 infill,
                 guides,
                 identity,
@@ -304,27 +308,36 @@ impl Model {
         self.chat_tokens_with(messages, &GenerateOptions::new())
     }
 
-    /// [`Model::chat_tokens`] under the tools, the thinking switch and the dropping of turns in `options`.
+    /// [`Model::chat_tokens`] under the tools, the template's variables and the dropping of turns in `options`.
     pub fn chat_tokens_with(&self, messages: &[Message], options: &GenerateOptions) -> Result<Vec<u32>> {
-        Ok(self.chat_prompt(messages, options)?.tokens)
+        Ok(self.render(Encoder::unlimited(self.tokenizer()), messages, options)?.tokens)
     }
 
     pub(crate) fn chat_prompt(&self, messages: &[Message], options: &GenerateOptions) -> Result<Prompt> {
+        self.render(self.encoder(), messages, options)
+    }
+
+    fn render(&self, encoder: Encoder, messages: &[Message], options: &GenerateOptions) -> Result<Prompt> {
         require(!messages.is_empty(), || "a chat needs at least one message".into())?;
         let render = |messages: &[Message]| {
-            let prompt = self.0.chat.prompt(&self.0.tokenizer, messages, options)?;
+            let prompt = self.0.chat.prompt(encoder, messages, options)?;
             Ok(Prompt { tokens: self.with_bos(prompt.tokens), ..prompt })
         };
         contain(|| match options.room_for_reply {
             Some(room) => {
-                chat::fit(&self.0.tokenizer, messages, self.info().context.saturating_sub(room), render)
+                chat::fit(self.tokenizer(), messages, self.info().context.saturating_sub(room), render)
             }
             None => render(messages),
         })
     }
 
     pub(crate) fn infill_tokens(&self, prefix: &str, suffix: &str) -> Result<Vec<u32>> {
-        contain(|| Ok(self.with_bos(self.0.infill.prompt(&self.0.tokenizer, prefix, suffix)?)))
+        contain(|| Ok(self.with_bos(self.0.infill.prompt(self.encoder(), prefix, suffix)?)))
+    }
+
+    /// `options`, once checked, with this model's own sampling settings wherever they have none.
+    pub(crate) fn reply_options(&self, options: &GenerateOptions) -> Result<GenerateOptions> {
+        options.check(self.info().vocab_size).map(|()| options.or(&self.0.sampling))
     }
 
     /// What holds a reply to its grammar, if it has one.
@@ -334,7 +347,14 @@ impl Model {
     }
 
     pub(crate) fn raw_tokens(&self, text: &str) -> Result<Vec<u32>> {
-        contain(|| Ok(self.with_bos(self.0.tokenizer.encode_with_control(text))))
+        let mut tokens = contain(|| self.encoder().with_control(text))?;
+        let eos = self.tokenizer().eos().filter(|_| self.tokenizer().add_eos());
+        tokens.extend(eos.filter(|eos| tokens.last() != Some(eos)));
+        Ok(self.with_bos(tokens))
+    }
+
+    fn encoder(&self) -> Encoder<'_> {
+        Encoder::new(self.tokenizer(), self.info().context)
     }
 
     /// Both the vocabulary and the template may ask for a BOS, and the model expects just one.

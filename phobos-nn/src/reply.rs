@@ -8,7 +8,7 @@ use crate::chat::Prompt;
 use crate::engine::News;
 use crate::error::contain;
 use crate::events::EventStream;
-use crate::{Error, Event, GenerateOptions, Logprobs, Message, Result, Session};
+use crate::{AnswerToken, Error, Event, GenerateOptions, Logprobs, Message, Result, Session};
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +125,12 @@ impl<'a> Reply<'a> {
         self.session.generation.as_ref().map_or(&[], |generation| &generation.logprobs)
     }
 
+    /// Which of those entries spell the answer, and where. They leave out thinking, calls, control tokens and a
+    /// stop string. A token is listed once all its part of the answer has been pulled, and then never changes.
+    pub fn answer_tokens(&self) -> &[AnswerToken] {
+        self.session.generation.as_ref().map_or(&[], |generation| generation.events.answer_tokens())
+    }
+
     /// Why the reply ended, once it has, unless by an error.
     pub fn finish_reason(&self) -> Option<FinishReason> {
         self.session.generation.as_ref()?.finish
@@ -180,6 +186,7 @@ pub(crate) struct Generation {
     events: EventStream,
     /// The reply's most tokens, and why that is.
     limit: (usize, FinishReason),
+    ignores_eos: bool,
     logprobs: Vec<Logprobs>,
     usage: Usage,
     /// When the first token and the latest were taken.
@@ -199,8 +206,9 @@ impl Generation {
             if most_tokens == options.max_tokens { FinishReason::Length } else { FinishReason::ContextFull };
         Generation {
             unread: prompt[cached..].to_vec(),
-            events: EventStream::new(parser, options.stops.clone(), options.parallel_calls),
+            events: EventStream::new(parser, options),
             limit: (most_tokens, why),
+            ignores_eos: options.ignores_eos,
             logprobs: Vec::new(),
             usage: Usage {
                 prompt_tokens: prompt.len(),
@@ -263,11 +271,12 @@ impl Generation {
         self.usage.generated_tokens += 1;
         let now = Instant::now();
         self.written.get_or_insert([now; 2])[1] = now;
-        if session.model.ends_turn(token) {
+        let (tokenizer, previous) = (session.model.tokenizer(), session.tokens.last().copied());
+        let is_end = session.model.ends_turn(token);
+        self.events.push(tokenizer.token_bytes_after(previous, token), is_end || tokenizer.is_control(token));
+        if is_end && !self.ignores_eos {
             return Some(FinishReason::Stop);
         }
-        let (tokenizer, previous) = (session.model.tokenizer(), session.tokens.last().copied());
-        self.events.push(tokenizer.token_bytes_after(previous, token), tokenizer.is_control(token));
         (self.usage.generated_tokens == self.limit.0).then_some(self.limit.1)
     }
 

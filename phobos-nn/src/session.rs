@@ -60,7 +60,7 @@ impl Session {
     fn start_reply(&mut self, prompt: Prompt, options: &GenerateOptions) -> Result<Reply<'_>> {
         let tokens = &prompt.tokens;
         self.check(0, tokens)?;
-        options.check()?;
+        let options = &self.model.reply_options(options)?;
         let guide = self.model.guide(prompt.parser.as_ref(), options)?;
         let most_tokens = options.max_tokens.min(self.model.info().context - tokens.len() + 1);
         let job = Job::reply(tokens, most_tokens, self.likely_partings(tokens), guide, options);

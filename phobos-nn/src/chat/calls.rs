@@ -1,152 +1,376 @@
-//! The forms in which models write a tool call.
+//! Reads one call in any [`Form`] as its text arrives. It keeps its place, so the time is linear in the text.
+//!
+//! Nothing in a tagged value is escaped, so a tag there may be quoted; and models drop closing tags. What follows a
+//! tag tells which it is. A value never runs on into another call.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
-use serde_json::{Map, Value as Json};
-
 use super::ToolCall;
-use super::tool::{Tool, is_name, typed};
+use super::cursor::{Cursor, Step};
+use super::forms::{Arguments, CDATA, Form, Tags};
+use super::literal::{Extent, Literal};
+use super::tool::{Tool, is_in_name, is_name, retyped, typed};
 
-pub(super) const OPEN: &str = "<tool_call>";
-pub(super) const CLOSE: &str = "</tool_call>";
-const FUNCTION: &str = "<function=";
-const FUNCTION_END: &str = "</function>";
-const KEY: &str = "<arg_key>";
+/// Where the text that was read ends, and the call that it is, unless it is only text.
+pub(super) type Outcome = (usize, Option<ToolCall>);
 
-/// The tags that a vocabulary may hold as control tokens.
-pub(super) const TAGS: [&str; 6] = [OPEN, CLOSE, KEY, "</arg_key>", "<arg_value>", "</arg_value>"];
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Form {
-    /// `<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`
-    Json,
-    /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`
-    Xml,
-    /// `<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>`
-    Glm,
-    /// `{"name": "f", "parameters": {"a": 1}}`, as the whole answer.
-    Llama,
+/// The tools on offer, and the form in which the model calls them.
+pub(super) struct Offer {
+    pub form: &'static Form,
+    pub tools: Vec<Tool>,
 }
 
-/// Why some text is not a call.
-#[derive(PartialEq)]
-pub(super) enum NoCall {
-    /// It ends inside a value, so a closing tag after it is part of that value.
-    Unfinished,
-    Malformed,
+/// A call up to its arguments.
+#[derive(Default)]
+struct Head {
+    /// Empty until it is known, if it stands among the arguments.
+    name: String,
+    is_wrapped: bool,
+    is_bare: bool,
 }
 
-type Parsed<T> = Result<T, NoCall>;
-type Arguments = Map<String, Json>;
+/// The tags that close a call, as far as they are there.
+#[derive(Clone, Copy)]
+struct Closers {
+    present: bool,
+    missing: usize,
+}
 
-impl Form {
-    /// The form that a chat template teaches.
-    pub fn of(template: &str) -> Option<Form> {
-        let signs: [(&[&str], Form); _] = [
-            (&[OPEN, KEY], Form::Glm),
-            (&[FUNCTION, "<parameter="], Form::Xml),
-            (&[OPEN], Form::Json),
-            (&["ipython", "\"parameters\":"], Form::Llama),
-        ];
-        let found = signs.into_iter().find(|(signs, _)| signs.iter().all(|sign| template.contains(sign)));
-        found.map(|(_, form)| form)
+impl Offer {
+    fn tool(&self, name: &str) -> Option<&Tool> {
+        self.tools.iter().find(|tool| tool.name() == name)
     }
 
-    /// The tags that can open a call. Models of the XML form often leave the outer one out.
-    pub fn openers(self) -> &'static [&'static str] {
-        match self {
-            Form::Json | Form::Glm => &[OPEN],
-            Form::Xml => &[OPEN, FUNCTION],
-            Form::Llama => &[],
-        }
-    }
-
-    /// Reads a call from its opening tag on, with or without the last of its closing tags.
-    pub fn parse(self, text: &str, tools: &[Tool]) -> Parsed<ToolCall> {
-        let body = text.strip_prefix(OPEN).unwrap_or(text).trim_start();
-        let tool = |name: &str| tools.iter().find(|tool| tool.name() == name);
-        let (name, arguments) = match self {
-            Form::Json | Form::Llama => json(body)?,
-            Form::Xml => xml(body, tool)?,
-            Form::Glm => glm(body, tool)?,
+    /// Whether an answer that starts here looks like a call with no opening tag.
+    pub fn starts_bare_call(&self, cursor: Cursor) -> Step<bool> {
+        let starts = match self.form.arguments {
+            _ if !self.form.starts_bare => return Ok(false),
+            Arguments::Envelope(key) => ["name", "type", key].map(|key| format!("{{ \"{key}\"")).into(),
+            _ => self.tools.iter().map(|tool| format!("{} {{", tool.name())).collect::<Vec<_>>(),
         };
-        if !is_name(&name) {
-            return Err(NoCall::Malformed);
+        starts.iter().try_fold(false, |found, start| Ok(found || cursor.sees(start)?))
+    }
+
+    fn head(&self, cursor: &mut Cursor, is_bare: bool) -> Step<Option<Head>> {
+        let Form { wrapper: [wrapper, _], function: [function, _], after_name, .. } = *self.form;
+        let is_wrapped = !wrapper.is_empty() && cursor.eat(wrapper)?;
+        if !(if function.is_empty() { is_wrapped || is_bare } else { cursor.eat(function)? }) {
+            return Ok(None);
         }
-        let id = format!("call_{:016x}", RandomState::new().hash_one(text));
-        Ok(ToolCall { id, name, arguments: Json::Object(arguments).to_string() })
+        let name = match self.form.arguments {
+            Arguments::Envelope(_) => Some(""),
+            Arguments::Object => cursor.name(|c| is_in_name(c) && c != '{', after_name)?,
+            Arguments::Tagged(_) => cursor.name(is_in_name, after_name)?,
+        };
+        Ok(name.map(|name| Head { name: name.into(), is_wrapped, is_bare }))
+    }
+
+    fn closers(&self, cursor: &mut Cursor, head: &Head) -> Step<Closers> {
+        let start = cursor.at;
+        let inner = cursor.eat(self.form.function[1])?;
+        let outer = inner && !head.is_wrapped || cursor.eat(self.form.wrapper[1])?;
+        Ok(Closers { present: cursor.at > start, missing: usize::from(!inner) + usize::from(!outer) })
+    }
+
+    /// Whether a call starts here. An opening tag alone may be quoted, so it takes the start of the arguments too.
+    fn starts_call(&self, mut cursor: Cursor) -> Step<bool> {
+        let Some(head) = self.head(&mut cursor, false)? else { return Ok(false) };
+        let Some(tags) = self.form.tags() else { return cursor.sees("{") };
+        Ok(cursor.sees(tags.before_key)?
+            || self.tool(&head.name).is_some() && self.closers(&mut cursor, &head)?.present)
+    }
+
+    /// Whether the turn ends here or another call starts, which shows that the call before is over.
+    fn is_after_call(&self, mut cursor: Cursor) -> Step<bool> {
+        cursor.eat(self.form.wrapper[1])?;
+        Ok(cursor.is_at_end()? || self.starts_call(cursor)?)
     }
 }
 
-/// The tag that closes the call with which `text` starts.
-pub(super) fn closer(text: &str) -> &'static str {
-    if text.starts_with(FUNCTION) { FUNCTION_END } else { CLOSE }
+/// Reads up to an argument's value, and returns its key.
+fn key<'a>(cursor: &mut Cursor<'a>, tags: &Tags) -> Step<Option<&'a str>> {
+    if cursor.eat(tags.before_key)? { cursor.name(|c| !"<>\n".contains(c), tags.after_key) } else { Ok(None) }
 }
 
-/// Whether an answer that starts with `text` is a call in Llama's form, or `None` if it is too soon to say.
-pub(super) fn opens_bare_call(text: &str) -> Option<bool> {
-    let start = text.chars().filter(|c| !c.is_whitespace()).take(7).collect::<String>();
-    let signs = ["{\"name\"", "{\"type\""];
-    let is_whole = signs.contains(&start.as_str());
-    (is_whole || !signs.iter().any(|sign| sign.starts_with(&start))).then_some(is_whole)
+#[derive(Clone, Copy)]
+enum Stage {
+    Head,
+    Object(Extent),
+    Key,
+    /// Before a value, which may open a CDATA section.
+    ValueStart,
+    Cdata,
+    Value,
+    Closers,
 }
 
-fn json(body: &str) -> Parsed<(String, Arguments)> {
-    let mut call: Arguments = serde_json::from_str(body).map_err(|error| {
-        if error.is_eof() && is_in_string(body) { NoCall::Unfinished } else { NoCall::Malformed }
-    })?;
-    let arguments = match call.remove("arguments").or_else(|| call.remove("parameters")) {
-        None | Some(Json::Null) => Arguments::new(),
-        Some(Json::Object(arguments)) => arguments,
-        Some(Json::String(quoted)) => serde_json::from_str(&quoted).map_err(|_| NoCall::Malformed)?,
-        Some(_) => return Err(NoCall::Malformed),
+pub(super) struct CallReader {
+    stage: Stage,
+    /// How far the text has been read.
+    at: usize,
+    head: Head,
+    arguments: Vec<(String, Literal)>,
+    /// Each key's place in `arguments`, and the place of the one whose value is being read.
+    places: HashMap<String, usize>,
+    place: usize,
+    /// Where the present value or object starts.
+    start: usize,
+    /// Where the value and the call end, if the value is never closed: at the last closing tags that lack just one.
+    fallback: Option<ValueEnd>,
+}
+
+#[derive(Clone, Copy)]
+struct ValueEnd {
+    at: usize,
+    is_closed: bool,
+    /// Past the tags that follow it.
+    next: usize,
+}
+
+impl CallReader {
+    pub fn new(at: usize, is_bare: bool) -> CallReader {
+        CallReader {
+            stage: Stage::Head,
+            at,
+            head: Head { is_bare, ..Head::default() },
+            arguments: Vec::new(),
+            places: HashMap::new(),
+            place: 0,
+            start: at,
+            fallback: None,
+        }
+    }
+
+    /// Goes on from where the text last ran out.
+    pub fn read(&mut self, offer: &Offer, text: Cursor) -> Step<Outcome> {
+        loop {
+            let cursor = text.at(self.at);
+            let outcome = match (self.stage, offer.form.tags()) {
+                (Stage::Head, _) => self.head(offer, cursor)?,
+                (Stage::Object(extent), _) => self.object(offer, cursor, extent)?,
+                (Stage::Key, Some(tags)) => self.key(tags, cursor)?,
+                (Stage::ValueStart, Some(tags)) => self.value_start(tags, cursor)?,
+                (Stage::Cdata, Some(tags)) => self.cdata(offer, tags, cursor)?,
+                (Stage::Value, Some(tags)) => self.value(offer, tags, cursor)?,
+                _ => Some(self.closers(offer, cursor)?),
+            };
+            if let Some(outcome) = outcome {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    fn go(&mut self, stage: Stage, at: usize) -> Step<Option<Outcome>> {
+        (self.stage, self.at) = (stage, at);
+        Ok(None)
+    }
+
+    fn head(&mut self, offer: &Offer, mut cursor: Cursor) -> Step<Option<Outcome>> {
+        let Some(head) = offer.head(&mut cursor, self.head.is_bare)? else {
+            return Ok(Some((cursor.text.ceil_char_boundary(self.at + 1), None)));
+        };
+        let is_tagged = offer.form.tags().is_some();
+        if !is_tagged {
+            if !cursor.sees("{")? {
+                return Ok(Some((cursor.at, None)));
+            }
+            cursor.skip_space();
+        }
+        (self.head, self.start) = (head, cursor.at);
+        self.go(if is_tagged { Stage::Key } else { Stage::Object(Extent::default()) }, cursor.at)
+    }
+
+    fn object(&mut self, offer: &Offer, cursor: Cursor, mut extent: Extent) -> Step<Option<Outcome>> {
+        // An unclosed string may have swallowed the next call, so a malformed object is searched for one.
+        let malformed = Some((self.start, None));
+        let Some((last, character)) = cursor.rest().char_indices().find(|&(_, c)| extent.ends_at(c)) else {
+            self.go(Stage::Object(extent), cursor.text.len())?;
+            return cursor.ran_out(malformed);
+        };
+        let end = cursor.at + last + character.len_utf8();
+        let Some(Literal::Object(entries)) = Literal::parse(&cursor.text[self.start..end]) else {
+            return Ok(malformed);
+        };
+        let call = match offer.form.arguments {
+            Arguments::Envelope(_) => open_envelope(entries),
+            _ => Some((self.head.name.clone(), entries)),
+        };
+        let Some((name, entries)) = call else { return Ok(Some((end, None))) };
+        for (key, value) in entries {
+            let place = self.place_of(&key);
+            self.arguments[place].1 = retyped(offer.tool(&name), &key, value);
+        }
+        self.head.name = name;
+        self.go(Stage::Closers, end)
+    }
+
+    /// As in JSON, the last value of a key counts.
+    fn place_of(&mut self, key: &str) -> usize {
+        *self.places.entry(key.into()).or_insert_with(|| {
+            self.arguments.push((key.into(), Literal::Null));
+            self.arguments.len() - 1
+        })
+    }
+
+    fn key(&mut self, tags: &Tags, mut cursor: Cursor) -> Step<Option<Outcome>> {
+        let Some(key) = key(&mut cursor, tags)? else { return self.go(Stage::Closers, self.at) };
+        (self.place, self.start, self.fallback) = (self.place_of(key), cursor.at, None);
+        self.go(Stage::ValueStart, cursor.at)
+    }
+
+    fn value_start(&mut self, tags: &Tags, mut cursor: Cursor) -> Step<Option<Outcome>> {
+        let is_cdata = tags.has_cdata && cursor.eat(CDATA[0])?;
+        self.go(if is_cdata { Stage::Cdata } else { Stage::Value }, cursor.at)
+    }
+
+    /// Skips a section, whose end counts only before a tag. One that is never closed is read as a plain value.
+    fn cdata(&mut self, offer: &Offer, tags: &Tags, mut cursor: Cursor) -> Step<Option<Outcome>> {
+        while cursor.seek([CDATA[1], tags.before_key].into_iter()) {
+            self.at = cursor.at;
+            let mut ahead = cursor;
+            if ahead.eat(CDATA[1])? {
+                let followers = [tags.after_value, tags.before_key, offer.form.function[1]];
+                if followers.into_iter().try_fold(false, |found, tag| Ok(found || ahead.sees(tag)?))? {
+                    return self.go(Stage::Value, ahead.at);
+                }
+            } else if key(&mut ahead, tags)?.is_some() && ahead.sees(CDATA[0])? {
+                return self.go(Stage::Value, self.start);
+            }
+            cursor.skip_character();
+        }
+        self.at = cursor.at;
+        cursor.ran_out(())?;
+        self.go(Stage::Value, self.start)
+    }
+
+    fn value(&mut self, offer: &Offer, tags: &Tags, mut cursor: Cursor) -> Step<Option<Outcome>> {
+        let form = offer.form;
+        let marks = [tags.after_value, tags.before_key].into_iter().chain(form.wrapper).chain(form.function);
+        while cursor.seek(marks.clone()) {
+            self.at = cursor.at;
+            let mut ahead = cursor;
+            let is_closed = ahead.eat(tags.after_value)?;
+            // Among lines of their own, a tag that opens something starts a line.
+            let before = &cursor.text[self.start..cursor.at];
+            let may_open = !(tags.is_framed && before.starts_with(['\n', '\r']))
+                || before.trim_end_matches([' ', '\t']).ends_with('\n');
+            let has_next = if is_closed {
+                ahead.sees(tags.before_key)?
+            } else {
+                may_open && self.starts_new_key(offer, tags, cursor)?
+            };
+            if has_next {
+                self.end_value(
+                    offer,
+                    tags,
+                    cursor.text,
+                    ValueEnd { at: cursor.at, is_closed, next: ahead.at },
+                );
+                return self.go(Stage::Key, ahead.at);
+            }
+
+            let closers = offer.closers(&mut ahead, &self.head)?;
+            let (end, missing) = (
+                ValueEnd { at: cursor.at, is_closed, next: ahead.at },
+                closers.missing + usize::from(!is_closed),
+            );
+            if is_closed || closers.present {
+                if missing == 0 || offer.is_after_call(ahead)? {
+                    self.end_value(offer, tags, cursor.text, end);
+                    return Ok(Some(self.finish(offer, end.next, missing == 0)));
+                }
+                self.fallback = (closers.present && missing == 1).then_some(end).or(self.fallback);
+                cursor = ahead;
+            } else if (may_open || self.fallback.is_some()) && offer.starts_call(cursor)? {
+                return Ok(Some(self.fall_back(offer, tags, cursor)));
+            } else {
+                cursor.skip_character();
+            }
+        }
+        self.at = cursor.at;
+        cursor.ran_out(())?;
+        Ok(Some(self.fall_back(offer, tags, cursor)))
+    }
+
+    /// Whether an argument starts here that the tool takes and the call still lacks. Any other is quoted.
+    fn starts_new_key(&self, offer: &Offer, tags: &Tags, mut cursor: Cursor) -> Step<bool> {
+        let is_new = |key: &str| {
+            !self.places.contains_key(key)
+                && offer.tool(&self.head.name).is_none_or(|tool| tool.may_take(key))
+        };
+        Ok(key(&mut cursor, tags)?.is_some_and(is_new))
+    }
+
+    /// Ends a call whose value is still open at `cursor`, where the turn ends or another call starts.
+    fn fall_back(&mut self, offer: &Offer, tags: &Tags, cursor: Cursor) -> Outcome {
+        let Some(end) = self.fallback else { return (cursor.at, None) };
+        self.end_value(offer, tags, cursor.text, end);
+        self.finish(offer, end.next, false)
+    }
+
+    fn end_value(&mut self, offer: &Offer, tags: &Tags, text: &str, end: ValueEnd) {
+        let mut value = &text[self.start..end.at];
+        // One newline on each side is framing, as is the one that a dropped tag leaves. Other space is the value's own.
+        let newline = if tags.is_framed && value.starts_with("\r\n") { "\r\n" } else { "\n" };
+        if tags.is_framed {
+            value = value.strip_prefix(newline).unwrap_or(value);
+        }
+        if tags.is_framed || !end.is_closed && tags.after_value.ends_with('\n') {
+            value = value.strip_suffix(newline).unwrap_or(value);
+        }
+        let (tool, (key, slot)) = (offer.tool(&self.head.name), &mut self.arguments[self.place]);
+        *slot = match value.trim_start().strip_prefix(CDATA[0]).filter(|_| tags.has_cdata) {
+            Some(section) => {
+                // XML spells the closing tag inside a section by ending that and opening another.
+                let text = section.trim_end().strip_suffix(CDATA[1]).unwrap_or(section);
+                retyped(tool, key, Literal::String(text.replace(&[CDATA[1], CDATA[0]].concat(), "")))
+            }
+            None => typed(tool, key, value),
+        };
+    }
+
+    /// After an object, or where no key follows the name.
+    fn closers(&mut self, offer: &Offer, mut cursor: Cursor) -> Step<Outcome> {
+        let closers = offer.closers(&mut cursor, &self.head)?;
+        let is_whole = closers.missing == 0 && !self.head.is_bare;
+        if is_whole || offer.is_after_call(cursor)? {
+            return Ok(self.finish(offer, cursor.at, is_whole && closers.present));
+        }
+        Ok((self.at, None))
+    }
+
+    /// Unless it has all its closing tags, only the name tells a call from text that looks like one.
+    fn finish(&mut self, offer: &Offer, end: usize, is_closed: bool) -> Outcome {
+        let name = std::mem::take(&mut self.head.name);
+        let call = (is_closed || offer.tool(&name).is_some()).then(|| {
+            let arguments = Literal::Object(std::mem::take(&mut self.arguments)).to_string();
+            ToolCall { id: format!("call_{:016x}", RandomState::new().hash_one(&arguments)), name, arguments }
+        });
+        (end, call)
+    }
+}
+
+/// The name and the arguments in `{"name": .., "arguments": ..}`. A second of either would be another call's.
+fn open_envelope(entries: Vec<(String, Literal)>) -> Option<(String, Vec<(String, Literal)>)> {
+    let (mut name, mut arguments) = (None, None);
+    for (key, value) in entries {
+        let slot = match key.as_str() {
+            "name" => &mut name,
+            "arguments" | "parameters" => &mut arguments,
+            _ => continue,
+        };
+        if slot.replace(value).is_some() {
+            return None;
+        }
+    }
+    let arguments = match arguments {
+        None | Some(Literal::Null) => Literal::Object(Vec::new()),
+        Some(Literal::String(quoted)) => Literal::parse(&quoted)?,
+        Some(arguments) => arguments,
     };
-    Ok((call.get("name").and_then(Json::as_str).ok_or(NoCall::Malformed)?.into(), arguments))
-}
-
-/// Of JSON that ends too soon. Only inside a string can it go on with a letter and still be unfinished.
-fn is_in_string(json: &str) -> bool {
-    serde_json::from_str::<Json>(&format!("{json}x")).is_err_and(|error| error.is_eof())
-}
-
-fn xml<'t>(body: &str, tool: impl Fn(&str) -> Option<&'t Tool>) -> Parsed<(String, Arguments)> {
-    let (name, mut rest) = between(body, FUNCTION, ">")?;
-    let mut arguments = Arguments::new();
-    while !["", FUNCTION_END].contains(&rest.trim()) {
-        let (key, after) = between(rest, "<parameter=", ">")?;
-        let (value, after) = value(after, "</parameter>", &["<parameter=", FUNCTION_END])?;
-        // One newline on each side is framing. Any other space is the value's own.
-        let value = value.strip_prefix('\n').unwrap_or(value);
-        arguments.insert(key.into(), typed(tool(name), key, value.strip_suffix('\n').unwrap_or(value)));
-        rest = after;
+    match (name?, arguments) {
+        (Literal::String(name), Literal::Object(entries)) if is_name(&name) => Some((name, entries)),
+        _ => None,
     }
-    Ok((name.into(), arguments))
-}
-
-fn glm<'t>(body: &str, tool: impl Fn(&str) -> Option<&'t Tool>) -> Parsed<(String, Arguments)> {
-    let (name, mut rest) = body.split_at(body.find(KEY).unwrap_or(body.len()));
-    let (name, mut arguments) = (name.trim(), Arguments::new());
-    while !rest.trim().is_empty() {
-        let (key, after) = between(rest, KEY, "</arg_key>")?;
-        let after = after.trim_start().strip_prefix("<arg_value>").ok_or(NoCall::Malformed)?;
-        let (value, after) = value(after, "</arg_value>", &[KEY])?;
-        arguments.insert(key.into(), typed(tool(name), key, value));
-        rest = after;
-    }
-    Ok((name.into(), arguments))
-}
-
-/// The name between `open`, with which `text` starts, and `close`; and the text after that.
-fn between<'a>(text: &'a str, open: &str, close: &str) -> Parsed<(&'a str, &'a str)> {
-    let found = text.trim_start().strip_prefix(open).and_then(|text| text.split_once(close));
-    found.map(|(name, rest)| (name.trim(), rest)).ok_or(NoCall::Malformed)
-}
-
-/// A value, and the text after its closing tag. Nothing in a value is escaped, so that tag counts only before
-/// one of `followers` or the end.
-fn value<'a>(text: &'a str, close: &str, followers: &[&str]) -> Parsed<(&'a str, &'a str)> {
-    let mut cuts =
-        text.match_indices(close).map(|(at, _)| (&text[..at], text[at + close.len()..].trim_start()));
-    cuts.find(|(_, rest)| rest.is_empty() || followers.iter().any(|tag| rest.starts_with(tag)))
-        .ok_or(NoCall::Unfinished)
 }

@@ -6,25 +6,25 @@
 #[path = "../../../fuzz/mutations.rs"]
 mod mutations;
 
-use serde_json::{Map, Value as Json};
+use serde::de::IgnoredAny;
 
-use super::calls::Form;
+use super::forms::FORMS;
 use super::{Parser, Tool, grammar_of_reply};
 use crate::events::EventStream;
 use crate::{Event, GenerateOptions};
-
-const FORMS: [Form; 4] = [Form::Json, Form::Xml, Form::Glm, Form::Llama];
 
 const TOOL: &str = r##"{"name": "f", "strict": true, "parameters": {"type": "object", "required": ["a"],
     "$defs": {"d": {"type": ["integer", "null"]}}, "properties": {"a": {"type": "string", "enum": ["é"]},
     "b": {"anyOf": [{"$ref": "#/$defs/d"}, {"const": true}]}}}}"##;
 
 /// One call in each of [`FORMS`].
-const CALLS: [&str; 4] = [
-    "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"é</tool_call>\", \"b\": [1]}}\n</tool_call>",
-    "<tool_call>\n<function=f>\n<parameter=a>\né\n</parameter>\n<parameter=b>\n1\n</parameter>\n</function>\n</tool_call>",
+const CALLS: [&str; FORMS.len()] = [
     "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>é</arg_value><arg_key>b</arg_key><arg_value>None</arg_value>\n</tool_call>",
+    "<tool_call>\n<function=f>\n<parameter=a>\né\n</parameter>\n<parameter=b>\n1\n</parameter>\n</function>\n</tool_call>",
+    "<function name=\"f\"><param name=\"a\"><![CDATA[é<]]></param><param name=\"b\">['c', 1.10]</param></function>",
+    "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"é</tool_call>\", \"b\": [1]}}\n</tool_call>",
     "{\"name\": \"f\", \"parameters\": \"{\\\"a\\\": 1}\"}",
+    "f\n{\"a\": \"é\"}<|assistant|>f\n{}",
 ];
 
 /// A call in every setting, alone and among text.
@@ -42,23 +42,28 @@ pub fn check(input: &[u8]) {
     let parts: Vec<&[u8]> = input.splitn(3, |&byte| byte == b'\n').collect();
     let [setting, tool, reply] = parts[..] else { return };
     let Ok(tool) = Tool::from_json(&String::from_utf8_lossy(tool)) else { return };
-    let [in_thinking, is_cut_off, stops, has_one_call] = [4, 8, 16, 32].map(|bit| setting.len() & bit != 0);
-    let options = GenerateOptions::new().tool(tool);
+    let [in_thinking, is_cut_off, stops, has_one_call] =
+        [1, 2, 4, 8].map(|bit| (setting.len() / FORMS.len()) & bit != 0);
+    let options = GenerateOptions::new().tool(tool).parallel_calls(!has_one_call).logprobs(0);
+    let options = if stops { options.stop("END") } else { options };
     let (prompt, form) = (if in_thinking { "<think>" } else { "" }, FORMS[setting.len() % FORMS.len()]);
     let parser = || Parser::new(prompt, true, Some(form), &options.tools);
     _ = grammar_of_reply(parser().as_ref(), &options);
 
     let read = |token_bytes: usize| {
-        let mut stream =
-            EventStream::new(parser(), Vec::from_iter(stops.then(|| "END".into())), !has_one_call);
+        let mut stream = EventStream::new(parser(), &options);
         reply.chunks(token_bytes).for_each(|token| stream.push(token, false));
         stream.end(!is_cut_off);
         while let Some(event) = stream.take() {
             assert!(!matches!(event, Event::Text(text) | Event::Reasoning(text) if text.is_empty()));
         }
         let mut message = stream.message().clone();
+        assert_eq!(stream.answer_tokens().last().map_or(0, |token| token.bytes.end), message.content.len());
         for call in &mut message.tool_calls {
-            serde_json::from_str::<Map<String, Json>>(&call.arguments).expect("arguments are an object");
+            assert!(
+                call.arguments.starts_with('{')
+                    && serde_json::from_str::<IgnoredAny>(&call.arguments).is_ok()
+            );
             call.id.clear();
         }
         message

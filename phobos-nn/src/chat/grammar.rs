@@ -5,10 +5,9 @@
 
 use serde_json::Value as Json;
 
-use super::calls::Form;
+use super::forms::{Arguments, CDATA, Form, Tags};
 use super::parser::{THINK, THINK_END, Thinking};
-use super::tool::Spelling;
-use super::{Parser, Tool, ToolChoice};
+use super::{Parser, Tool, ToolChoice, strict};
 use crate::constraint::Grammar;
 use crate::{Constraint, GenerateOptions, Result};
 
@@ -27,17 +26,23 @@ pub(crate) fn of_reply(parser: Option<&Parser>, options: &GenerateOptions) -> Re
         choices.push(grammar.part("the constraint", constraint.clone()));
     }
     let is_prose = !is_forced && choices.is_empty();
+    // The text before a call is free, but a constraint is on the whole answer.
+    let [prefilled, open_call] = parser.map(Parser::prefilled_answer).unwrap_or_default();
+    let has_text = prefilled.len() > open_call.len() && !prefilled.trim().is_empty();
+    grammar.prefix = if choices.is_empty() || !open_call.is_empty() { open_call } else { prefilled }
+        .trim_start_matches('\n')
+        .into();
     if let Some(form) = form {
         let named = if let ToolChoice::Named(name) = &options.tool_choice { Some(name) } else { None };
-        let tools = options.tools.iter().filter(|tool| named.is_none_or(|name| name == tool.name()));
-        add_call(&mut grammar, form, tools)?;
-        let calls = if is_prose { among_prose(&mut grammar, form) } else { alone(form, named.is_none()) };
-        choices.push(calls);
+        let tools: Vec<_> =
+            options.tools.iter().filter(|tool| named.is_none_or(|name| name == tool.name())).collect();
+        let calls = Calls { form, several: named.is_none() && form.openers().next().is_some(), is_prose };
+        choices.push(calls.add(&mut grammar, &tools, form.starts_bare && !has_text)?);
     }
     grammar.rule("answer", &choices.join(" | "));
 
     // A parser drops the newlines at the start of an answer. Prose has room for them by itself.
-    let gap = if parser.is_some() && !is_prose { r"/\n{1,2}/?" } else { "" };
+    let gap = if parser.is_some() && !is_prose && grammar.prefix.is_empty() { r"/\n{1,2}/?" } else { "" };
     grammar.rule("opening[lazy]", &format!("{} {}", if is_prose { r"/\n*/" } else { "" }, quoted(THINK)));
     grammar.rule("thought[lazy]", &format!("ANY {}", quoted(THINK_END)));
     let start = match parser.map_or(Thinking::Never, Parser::thinking) {
@@ -49,92 +54,146 @@ pub(crate) fn of_reply(parser: Option<&Parser>, options: &GenerateOptions) -> Re
     Ok(Some(grammar))
 }
 
-/// What a `call` comes between.
-fn framing(form: Form) -> [&'static str; 2] {
-    match form {
-        Form::Json | Form::Glm => ["<tool_call>", ""],
-        Form::Xml => ["<tool_call>\n<function=", "\n</tool_call>"],
-        Form::Llama => ["", ""],
-    }
+/// The rule `call` starts after a call's opening tags, and runs to the end of the turn through the rule `after`.
+struct Calls {
+    form: &'static Form,
+    /// Whether another call may follow one.
+    several: bool,
+    /// Whether any text may stand around them.
+    is_prose: bool,
 }
 
-/// One call, or `several`, with no other text.
-fn alone(form: Form, several: bool) -> String {
-    let [before, after] = framing(form).map(quoted);
-    let call = format!("{before} call {after}");
-    if several && form != Form::Llama { format!(r#"{call} ("\n" {call})*"#) } else { call }
-}
-
-/// Any text, in which a call that is opened must be a right one.
-fn among_prose(grammar: &mut Grammar, form: Form) -> String {
-    let Some(opener) = form.openers().last() else { return r"call | /\s*[^{\s](?s:.*)/".into() };
-    grammar.rule("prose[lazy]", &format!("ANY {}", quoted(opener)));
-    "(prose call)* ANY".into()
-}
-
-/// Adds the rule `call`. Only a strict tool's schema is read, so no other can make a request fail.
-fn add_call<'a>(grammar: &mut Grammar, form: Form, tools: impl Iterator<Item = &'a Tool>) -> Result<()> {
-    let any_arguments = match form {
-        Form::Json | Form::Llama => grammar.part("a call", Constraint::json_schema(r#"{"type": "object"}"#)?),
-        Form::Xml => {
-            grammar.rule("text[lazy]", r#"ANY "</parameter>""#);
-            r#"("<parameter=" /[^<>\n]+/ ">" text "\n")*"#.into()
-        }
-        Form::Glm => {
-            grammar.rule("text[lazy]", r#"ANY "</arg_value>""#);
-            r#"("<arg_key>" /[^<>\n]+/ "</arg_key>" "\n"? "<arg_value>" text "\n"?)*"#.into()
-        }
-    };
-    grammar.rule("arguments", &any_arguments);
-    let mut calls = Vec::new();
-    for tool in tools {
-        let arguments =
-            if tool.is_strict() { strict_arguments(grammar, form, tool)? } else { "arguments".into() };
-        let (name, json_name) = (quoted(tool.name()), quoted(&quoted(tool.name())));
-        calls.push(match form {
-            Form::Json => {
-                format!(r#""\n{{\"name\": " {json_name} ", \"arguments\": " {arguments} "}}\n</tool_call>""#)
+impl Calls {
+    /// Returns the expansion of an answer with calls. Only a strict tool's schema is read, so no other can make a
+    /// request fail.
+    fn add(&self, grammar: &mut Grammar, tools: &[&Tool], starts_bare: bool) -> Result<String> {
+        let form = self.form;
+        let opening = spelled(&[form.wrapper[0], form.function[0]].concat());
+        grammar.rule("CLOSING", &spelled(&[form.function[1], form.wrapper[1]].concat()));
+        let inner_opener = form.openers().last();
+        let after = match inner_opener {
+            Some(opener) if self.is_prose => {
+                grammar.rule("prose[lazy]", &format!("ANY {}", as_read(opener)));
+                format!("prose {} call | ANY", trailing_newline(opener))
             }
-            // In the pieces of JSON, since an answer under a schema may start with the same ones.
-            Form::Llama => format!(
-                r#""{{" "\"name\"" ":" " " {json_name} "," " " "\"parameters\"" ":" " " {arguments} "}}""#
-            ),
-            Form::Xml => format!(r#"{name} ">\n" {arguments} "</function>""#),
-            Form::Glm => format!(r#"{name} "\n"? {arguments} "</tool_call>""#),
-        });
-    }
-    grammar.rule("call", &calls.join(" | "));
-    Ok(())
-}
-
-fn strict_arguments(grammar: &mut Grammar, form: Form, tool: &Tool) -> Result<String> {
-    let label = tool.label();
-    if matches!(form, Form::Json | Form::Llama) {
-        return Ok(grammar.part(&label, tool.constraint()?));
-    }
-    let mut arguments = String::new();
-    for (key, is_required, spelling) in tool.spellings()? {
-        let (start, end, gap) = match form {
-            Form::Xml => (quoted(&format!("<parameter={key}>\n")), "\n</parameter>", r#""\n""#),
-            _ => {
-                let key = quoted(&format!("<arg_key>{key}</arg_key>"));
-                (format!(r#"{key} "\n"? "<arg_value>""#), "</arg_value>", r#""\n"?"#)
+            _ if self.several => {
+                format!(r#"({} call)?"#, spelled(&["\n", form.wrapper[0], form.function[0]].concat()))
             }
+            _ => r#""""#.into(),
         };
-        let value = match spelling {
-            Spelling::Text => "text".into(),
-            Spelling::OneOf(words) => {
-                let words: Vec<String> = words.into_iter().map(|word| quoted(&(word + end))).collect();
-                format!("({})", words.join(" | "))
+        grammar.rule("after", &after);
+
+        let any_object = grammar.part("a call", Constraint::json_schema(r#"{"type": "object"}"#)?);
+        if let Some(tags) = form.tags() {
+            self.add_any_arguments(grammar, tags);
+            strict::add_terminals(grammar, form, tags);
+        }
+        let mut calls = Vec::new();
+        for (index, tool) in tools.iter().enumerate() {
+            let name = spelled(&[tool.name(), form.after_name].concat());
+            let mut object = || -> Result<String> {
+                Ok(if tool.is_strict() {
+                    grammar.part(&tool.label(), tool.constraint()?)
+                } else {
+                    any_object.clone()
+                })
+            };
+            calls.push(match &form.arguments {
+                // In the pieces of JSON, since an answer under a schema may start with the same ones.
+                Arguments::Envelope(key) => {
+                    let [name, key] = [tool.name(), key].map(|text| quoted(&quoted(text)));
+                    format!(
+                        r#""{{" "\"name\"" ":" " " {name} "," " " {key} ":" " " {} "}}" CLOSING after"#,
+                        object()?
+                    )
+                }
+                Arguments::Object => format!(
+                    "{} {} CLOSING after",
+                    quoted(&[tool.name(), form.after_name].concat()),
+                    object()?
+                ),
+                Arguments::Tagged(tags) if tool.is_strict() => {
+                    format!("{name} {}", strict::add_arguments(grammar, tags, tool, index)?)
+                }
+                Arguments::Tagged(tags) => {
+                    format!("{name} (CLOSING after | {} argument)", spelled(tags.before_key))
+                }
+            });
+        }
+        grammar.rule("call", &calls.join(" | "));
+
+        Ok(match (self.is_prose, starts_bare) {
+            (false, true) => "call".into(),
+            (false, false) => format!("{opening} call"),
+            (true, false) if inner_opener.is_some() => "after".into(),
+            (true, false) => "ANY".into(),
+            (true, true) => {
+                // The lexer would never leave prose for a call that starts like it.
+                let name = |tool: &&Tool| format!(r"{} /\s/", quoted(tool.name()));
+                let starts = match form.arguments {
+                    Arguments::Envelope(_) => quoted("{"),
+                    _ => tools.iter().map(name).collect::<Vec<_>>().join(" | "),
+                };
+                grammar.rule("NO_CALL", &format!(r"ANY & ~(/\s*/ ({starts}) ANY)"));
+                let Some(opener) = inner_opener else { return Ok("call | NO_CALL".into()) };
+                grammar.rule("first_prose[lazy]", &format!("NO_CALL {}", as_read(opener)));
+                "call | first_prose call | NO_CALL".into()
             }
-            Spelling::Json(schema) => format!("{} {}", grammar.part(&label, schema), quoted(end)),
-        };
-        arguments += &format!("({start} {value} {gap}){} ", if is_required { "" } else { "?" });
+        })
     }
-    Ok(arguments)
+
+    /// Adds the rule `argument`, which starts at a key. A value ends where the parser ends it, so it may quote tags,
+    /// and the last may lack its own.
+    fn add_any_arguments(&self, grammar: &mut Grammar, tags: &Tags) {
+        let form = self.form;
+        let [closer, next_key] = [tags.after_value, tags.before_key].map(as_read);
+        let closing = as_read(&[form.function[1], " ", form.wrapper[1]].concat());
+        let mut value = "ANY".to_owned();
+        if tags.has_cdata {
+            let [open, close] = CDATA.map(quoted);
+            grammar.rule("VALUE", &format!(r"ANY & ~({open} ANY) | {open} ANY {close}"));
+            value = "VALUE".into();
+        }
+        grammar.rule("value_then_key[lazy]", &format!(r"{value} {closer} /\s*/ {next_key}"));
+        grammar.rule("last_value[lazy]", &format!(r"{value} {closer} /\s*/ {closing}"));
+        grammar.rule("UNCLOSED", &format!("{value} {closing}"));
+        let mut endings = "value_then_key argument | last_value after | UNCLOSED".to_owned();
+        if self.several {
+            let opening = as_read(&[form.wrapper[0], form.function[0]].concat());
+            grammar.rule("unclosed_then_call[lazy]", &format!(r"UNCLOSED /\s*/ {opening}"));
+            endings += " | unclosed_then_call call";
+        }
+        let first = if tags.after_key.starts_with('"') { "\"'" } else { "" };
+        let key = format!(r"/[^<>\s{first}][^<>\n{first}]{{0,63}}/");
+        grammar.rule("argument", &format!("{key} {} ({endings})", spelled(tags.after_key)));
+    }
 }
 
 /// Lark spells a literal as JSON does.
-fn quoted(text: &str) -> String {
-    if text.is_empty() { String::new() } else { Json::from(text).to_string() }
+pub(super) fn quoted(text: &str) -> String {
+    Json::from(text).to_string()
+}
+
+/// One lexeme for a tag as its template writes it, whose newlines some templates of the same form leave out.
+pub(super) fn spelled(tag: &str) -> String {
+    pattern(tag, |character| (character == '\n').then_some(r"\n?"))
+}
+
+/// One lexeme for every spelling of a tag that the parser takes.
+pub(super) fn as_read(tag: &str) -> String {
+    pattern(tag.trim(), |character| match character {
+        '"' => Some(r#"["']"#),
+        _ => character.is_whitespace().then_some(r"\s*"),
+    })
+}
+
+fn pattern(tag: &str, special: impl Fn(char) -> Option<&'static str>) -> String {
+    let escaped = |character: char| {
+        special(character).map_or_else(|| format!(r"\x{{{:x}}}", u32::from(character)), String::from)
+    };
+    if tag.is_empty() { quoted("") } else { format!("/{}/", tag.chars().map(escaped).collect::<String>()) }
+}
+
+fn trailing_newline(tag: &str) -> &'static str {
+    if tag.ends_with('\n') { r#""\n"?"# } else { "" }
 }

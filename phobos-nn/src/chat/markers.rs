@@ -8,6 +8,9 @@ use std::fmt::Write;
 
 use phobos_gguf::Tokenizer;
 
+use crate::Result;
+use crate::encoder::Encoder;
+
 /// Stands on both sides of an escaped character's number. Unicode reserves it for a program's own use.
 pub(super) const ESCAPE: char = '\u{FDD0}';
 
@@ -55,15 +58,15 @@ impl Markers {
 }
 
 /// Tokenizes a template's output, whose messages were escaped.
-pub(super) fn encode(tokenizer: &Tokenizer, rendered: &str) -> Vec<u32> {
+pub(super) fn encode(encoder: Encoder, rendered: &str) -> Result<Vec<u32>> {
     let (mut tokens, mut start) = (Vec::new(), 0);
-    for (marker, token) in tokenizer.find_control(rendered.as_bytes()) {
-        tokens.extend(tokenizer.encode(unescape(&rendered[start..marker.start])));
+    for (marker, token) in encoder.tokenizer.find_control(rendered.as_bytes()) {
+        encoder.append(&unescape(&rendered[start..marker.start]), &mut tokens)?;
         tokens.push(token);
         start = marker.end;
     }
-    tokens.extend(tokenizer.encode(unescape(&rendered[start..])));
-    tokens
+    encoder.append(&unescape(&rendered[start..]), &mut tokens)?;
+    Ok(tokens)
 }
 
 pub(super) fn unescape(text: &str) -> String {

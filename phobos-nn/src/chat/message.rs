@@ -37,6 +37,8 @@ impl Role {
 pub struct Message {
     /// Who wrote it.
     pub role: Role,
+    /// Which of several speakers of that role it was. Few templates show it.
+    pub name: Option<String>,
     /// What they wrote.
     pub content: String,
     /// What the assistant thought first. Most templates show it only until the user's next turn.
@@ -51,7 +53,14 @@ impl Message {
     /// A message with any role.
     pub fn new(role: Role, content: impl Into<String>) -> Message {
         let content = content.into();
-        Message { role, content, reasoning: String::new(), tool_calls: Vec::new(), tool_call_id: None }
+        Message {
+            role,
+            name: None,
+            content,
+            reasoning: String::new(),
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+        }
     }
 
     /// Instructions for the whole conversation.

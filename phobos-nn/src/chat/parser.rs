@@ -1,9 +1,12 @@
 //! Tells thinking, answer and tool calls apart as a reply streams. Where its text is cut changes nothing.
 
-use std::mem::take;
+use std::collections::VecDeque;
 
 use super::Tool;
-use super::calls::{self, CLOSE, Form, NoCall};
+use super::calls::{CallReader, Offer};
+use super::cursor::{Cursor, Incomplete, Step};
+use super::forms::Form;
+use super::prefill::Prefill;
 use crate::Event;
 
 pub(super) const THINK: &str = "<think>";
@@ -18,229 +21,269 @@ pub(super) enum Thinking {
     Open,
 }
 
-#[derive(Clone, Copy, PartialEq)]
 enum State {
     /// The model may yet open its thinking.
     BeforeThinking,
     Thinking,
     /// In thinking, after the start of a call. It is a real one only if the turn ends with the thinking open.
-    CallInThinking,
+    CallInThinking {
+        searched: usize,
+    },
     /// The answer may yet be a call with no tag.
     BeforeAnswer,
-    BareCall,
     Answer,
-    Call,
+    Call(Box<CallReader>),
 }
 
 pub(crate) struct Parser {
     /// `None` if no tool was offered.
-    form: Option<Form>,
-    tools: Vec<Tool>,
+    offer: Option<Offer>,
     thinking: Thinking,
     state: State,
-    /// Text whose meaning is not yet known.
-    pending: String,
-    /// How much of `pending` has been searched for the tag that ends this state.
-    searched: usize,
-    /// White space that is shown only if more text follows it, since it may be the framing of a tag.
-    blank: String,
+    /// The reply so far, after the `prefilled` bytes that the prompt gave, which are not shown again.
+    text: String,
+    prefilled: usize,
+    /// The meaning of the text is known up to here.
+    settled: usize,
+    /// The white space from here to there is shown only if more text follows, since it may be the framing of a tag.
+    shown: usize,
+    is_thinking: bool,
     /// Whether the thinking, and later the answer, has any text yet.
     has_text: bool,
     /// Whether nothing but white space has followed the latest call.
     is_after_call: bool,
-    events: Vec<Event>,
+    /// Each with the place in the reply where its text starts.
+    events: VecDeque<(Event, usize)>,
 }
 
 impl Parser {
     /// `None` if the reply to `prompt` can be nothing but an answer.
-    pub(super) fn new(prompt: &str, may_think: bool, form: Option<Form>, tools: &[Tool]) -> Option<Parser> {
-        let form = form.filter(|_| !tools.is_empty());
+    pub(super) fn new(
+        prompt: &str,
+        may_think: bool,
+        form: Option<&'static Form>,
+        tools: &[Tool],
+    ) -> Option<Parser> {
         let thinking = match prompt.trim_end() {
             prompt if !may_think || prompt.ends_with(THINK_END) => Thinking::Never,
             prompt if prompt.ends_with(THINK) => Thinking::Open,
             _ => Thinking::Allowed,
         };
-        (may_think || form.is_some()).then(|| Parser {
+        // A model may think although it was asked not to.
+        Some(Parser::start(thinking, may_think, form, tools))
+            .filter(|parser| may_think || parser.offer.is_some())
+    }
+
+    /// For a reply that goes on from `prefill`, which may end inside a call.
+    pub(super) fn after(prefill: Prefill, form: Option<&'static Form>, tools: &[Tool]) -> Parser {
+        let thinking = if prefill.answer.is_some() { Thinking::Never } else { Thinking::Open };
+        let mut parser =
+            Parser { prefilled: prefill.unfinished().len(), ..Parser::start(thinking, false, form, tools) };
+        parser.push(prefill.unfinished());
+        parser.events.clear();
+        parser
+    }
+
+    fn start(thinking: Thinking, may_think: bool, form: Option<&'static Form>, tools: &[Tool]) -> Parser {
+        Parser {
+            offer: form.filter(|_| !tools.is_empty()).map(|form| Offer { form, tools: tools.to_vec() }),
             thinking,
-            form,
-            tools: tools.to_vec(),
             state: match thinking {
                 Thinking::Open => State::Thinking,
-                // A model may think although it was asked not to.
                 _ if may_think => State::BeforeThinking,
                 _ => State::BeforeAnswer,
             },
-            pending: String::new(),
-            searched: 0,
-            blank: String::new(),
+            text: String::new(),
+            prefilled: 0,
+            settled: 0,
+            shown: 0,
+            is_thinking: matches!(thinking, Thinking::Open),
             has_text: false,
             is_after_call: false,
-            events: Vec::new(),
-        })
+            events: VecDeque::new(),
+        }
     }
 
-    pub(super) fn form(&self) -> Option<Form> {
-        self.form
+    pub(super) fn form(&self) -> Option<&'static Form> {
+        self.offer.as_ref().map(|offer| offer.form)
     }
 
     pub(super) fn thinking(&self) -> Thinking {
         self.thinking
     }
 
+    /// What the prompt gave of the answer, and the part of that which is an unfinished call.
+    pub(super) fn prefilled_answer(&self) -> [&str; 2] {
+        let call = if matches!(self.state, State::Call(_)) { &self.text[self.settled..] } else { "" };
+        if self.is_thinking { [""; 2] } else { [&self.text, call] }
+    }
+
     /// Whether any parser [reads](Parser::reads) this marker.
     #[cfg(feature = "constraints")]
     pub fn is_tag(marker: &[u8]) -> bool {
-        [THINK, THINK_END].iter().chain(&calls::TAGS).any(|tag| tag.as_bytes() == marker)
+        is_tag_of(marker, super::forms::FORMS)
     }
 
     /// Whether the parser must see the marker of a control token, which a reply otherwise hides.
     pub fn reads(&self, marker: &[u8]) -> bool {
-        let call_tags = if self.form.is_some() { &calls::TAGS[..] } else { &[] };
-        [THINK, THINK_END].iter().chain(call_tags).any(|tag| tag.as_bytes() == marker)
+        is_tag_of(marker, self.form())
     }
 
-    pub fn push(&mut self, text: &str) -> impl Iterator<Item = Event> {
-        self.pending.push_str(text);
-        while let Some(state) = self.advance() {
-            (self.state, self.searched) = (state, 0);
+    pub fn take(&mut self) -> Option<(Event, usize)> {
+        self.events.pop_front()
+    }
+
+    pub fn push(&mut self, text: &str) {
+        self.text.push_str(text);
+        // White space can wait for what follows it. So a long run of it is read a few times, and not at each token.
+        if !text.trim_start().is_empty() {
+            while self.advance(false).is_ok() {}
         }
-        self.events.drain(..)
     }
 
     /// Settles what is pending. Unless the model itself ended its turn, an open call was cut off, and is text.
-    pub fn end(&mut self, is_whole: bool) -> Vec<Event> {
-        if self.state == State::CallInThinking && is_whole {
-            (self.state, self.searched) = (State::Answer, 0);
-            let mut events: Vec<Event> = self.push("").collect();
-            events.extend(self.end(true));
-            let as_thinking =
-                |event| if let Event::Text(text) = event { Event::Reasoning(text) } else { event };
-            return events.into_iter().map(as_thinking).collect();
+    pub fn end(&mut self, is_whole: bool) {
+        if is_whole && matches!(self.state, State::CallInThinking { .. }) {
+            self.state = State::Answer;
         }
-        let pending = take(&mut self.pending);
-        let form = self.form.filter(|_| is_whole && matches!(self.state, State::Call | State::BareCall));
-        match form.map(|form| form.parse(&pending, &self.tools)) {
-            // With no closing tag, only the name tells a call from an answer that looks like one.
-            Some(Ok(call)) if self.tools.iter().any(|tool| tool.name() == call.name) => {
-                self.events.push(Event::ToolCall(call))
-            }
-            _ => {
-                self.show(&pending);
-                if self.has_text && !self.is_after_call && !self.is_thinking() && !self.blank.is_empty() {
-                    self.events.push(Event::Text(take(&mut self.blank)));
-                }
-            }
-        }
-        take(&mut self.events)
+        while self.advance(is_whole).is_ok() {}
+        self.show_all();
     }
 
-    /// Settles as much as it can in this state, and returns the next state if it gets there.
-    fn advance(&mut self) -> Option<State> {
-        let openers = self.form.map_or(&[][..], Form::openers);
-        match self.state {
-            State::BeforeThinking => match self.pending.trim_start() {
-                start if start.starts_with(THINK) => {
-                    self.pending = start[THINK.len()..].into();
-                    Some(State::Thinking)
-                }
-                start => (!THINK.starts_with(start)).then_some(State::BeforeAnswer),
-            },
-            State::Thinking => Some(match self.show_until([THINK_END].iter().chain(openers))? {
-                THINK_END => self.close_thinking(0),
-                _ => State::CallInThinking,
-            }),
-            State::CallInThinking => self.search(THINK_END).map(|at| self.close_thinking(at)),
-            State::BeforeAnswer if self.form == Some(Form::Llama) => {
-                Some(if calls::opens_bare_call(&self.pending)? { State::BareCall } else { State::Answer })
+    /// Shows the part of the answer that it holds back, unless the model is thinking or in a call, and says which.
+    pub fn flush(&mut self) -> bool {
+        while self.advance(false).is_ok() {}
+        let is_in_answer = !self.is_thinking && !matches!(self.state, State::Call(_));
+        if is_in_answer && (self.has_text || !self.text[self.settled..].trim_start().is_empty()) {
+            self.state = State::Answer;
+            self.show_all();
+        }
+        is_in_answer
+    }
+
+    /// Settles as much as it can in this state, and succeeds if it gets to another.
+    fn advance(&mut self, is_final: bool) -> Step<()> {
+        let mut cursor = Cursor { text: &self.text, at: self.settled, is_final };
+        let form = self.form();
+        let openers = form.into_iter().flat_map(Form::openers);
+        self.state = match &mut self.state {
+            State::BeforeThinking if cursor.eat(THINK)? => {
+                self.skip_to(cursor.at);
+                self.is_thinking = true;
+                State::Thinking
             }
-            State::BeforeAnswer => Some(State::Answer),
-            State::BareCall => None,
+            State::BeforeThinking => State::BeforeAnswer,
+            State::Thinking => match self.show_until([THINK_END].into_iter().chain(openers), is_final)? {
+                THINK_END => self.close_thinking(self.settled),
+                _ => State::CallInThinking { searched: self.settled },
+            },
+            State::CallInThinking { searched } => match self.text[*searched..].find(THINK_END) {
+                Some(offset) => {
+                    let at = *searched + offset;
+                    self.close_thinking(at)
+                }
+                None => {
+                    let unsure =
+                        self.text.floor_char_boundary(self.text.len().saturating_sub(THINK_END.len()));
+                    *searched = unsure.max(*searched);
+                    return Err(Incomplete);
+                }
+            },
+            State::BeforeAnswer => match &self.offer {
+                Some(offer) if offer.starts_bare_call(cursor)? => {
+                    State::Call(Box::new(CallReader::new(cursor.at, true)))
+                }
+                _ => State::Answer,
+            },
             State::Answer => {
                 // A call whose outer tag was never opened may still close it.
-                let stray = (self.is_after_call
-                    && CLOSE.starts_with(first(self.pending.trim_start(), CLOSE)))
-                .then_some(&CLOSE);
-                if self.show_until(openers.iter().chain(stray))? != CLOSE {
-                    return Some(State::Call);
+                let closer = form.map_or("", |form| form.wrapper[1]);
+                if self.is_after_call && !closer.is_empty() && cursor.eat(closer)? {
+                    self.skip_to(cursor.at);
                 }
-                self.pending.drain(..CLOSE.len());
-                self.blank.clear();
-                Some(State::Answer)
+                self.show_until(openers, is_final)?;
+                State::Call(Box::new(CallReader::new(self.settled, false)))
             }
-            State::Call => self.close_call(),
-        }
+            State::Call(reader) => {
+                match reader.read(self.offer.as_ref().expect("only an offer opens a call"), cursor)? {
+                    (end, None) => self.show(end),
+                    (end, Some(call)) => {
+                        self.events
+                            .push_back((Event::ToolCall(call), self.settled.saturating_sub(self.prefilled)));
+                        self.skip_to(end);
+                        self.is_after_call = true;
+                    }
+                }
+                State::Answer
+            }
+        };
+        Ok(())
     }
 
     fn close_thinking(&mut self, at: usize) -> State {
-        let thought: String = self.pending.drain(..at + THINK_END.len()).collect();
-        self.show(&thought[..at]);
-        self.blank.clear();
-        self.has_text = false;
+        self.show(at);
+        self.skip_to(at + THINK_END.len());
+        (self.is_thinking, self.has_text) = (false, false);
         State::BeforeAnswer
     }
 
-    fn close_call(&mut self) -> Option<State> {
-        let (form, closer) = (self.form?, calls::closer(&self.pending));
-        loop {
-            let at = self.search(closer)?;
-            let parsed = form.parse(&self.pending[..at], &self.tools);
-            if parsed.as_ref().is_err_and(|why| *why == NoCall::Unfinished) {
-                continue;
+    /// Shows the text before the first place where one of `tags` may start, and returns that tag if it is whole.
+    fn show_until(
+        &mut self,
+        tags: impl Iterator<Item = &'static str> + Clone,
+        is_final: bool,
+    ) -> Step<&'static str> {
+        let mut cursor = Cursor { text: &self.text, at: self.settled, is_final };
+        let found = loop {
+            if !cursor.seek(tags.clone()) {
+                break Err(Incomplete);
             }
-            let text: String = self.pending.drain(..at + closer.len()).collect();
-            match parsed {
-                Ok(call) => {
-                    self.blank.clear();
-                    self.is_after_call = true;
-                    self.events.push(Event::ToolCall(call));
-                }
-                Err(_) => self.show(&text),
+            match tags.clone().find_map(|tag| cursor.sees(tag).map(|seen| seen.then_some(tag)).transpose()) {
+                Some(found) => break found,
+                None => cursor.skip_character(),
             }
-            return Some(State::Answer);
-        }
-    }
-
-    /// The next `tag` in what is pending. No text is searched twice, however long a call grows.
-    fn search(&mut self, tag: &str) -> Option<usize> {
-        let found = self.pending[self.searched..].find(tag).map(|at| self.searched + at);
-        let unsure = self.pending.floor_char_boundary(self.pending.len().saturating_sub(tag.len()));
-        self.searched = found.map_or(unsure.max(self.searched), |at| at + tag.len());
+        };
+        self.show(cursor.at);
         found
     }
 
-    /// Shows the text before the first place where one of `tags` may start, and returns that tag if it is whole.
-    fn show_until<'t>(
-        &mut self,
-        tags: impl Iterator<Item = &'t &'static str> + Clone,
-    ) -> Option<&'static str> {
-        let tag_at = |at: usize| {
-            Some((at, *tags.clone().find(|tag| tag.starts_with(first(&self.pending[at..], tag)))?))
-        };
-        let (end, tag) = self.pending.match_indices('<').find_map(|(at, _)| tag_at(at)).unzip();
-        let text: String = self.pending.drain(..end.unwrap_or(self.pending.len())).collect();
-        self.show(&text);
-        tag.filter(|tag| self.pending.starts_with(tag))
+    fn skip_to(&mut self, at: usize) {
+        (self.settled, self.shown) = (at, at);
     }
 
-    fn show(&mut self, text: &str) {
-        let (body, blank) = text.split_at(text.trim_end().len());
-        if !body.is_empty() {
-            let mut shown = take(&mut self.blank) + body;
+    /// Settles the text up to `end` as thinking or answer.
+    fn show(&mut self, end: usize) {
+        let body = self.text[self.settled..end].trim_end().len();
+        if body > 0 {
             if !self.has_text {
-                shown = shown.trim_start_matches('\n').into();
+                self.shown = end - self.text[self.shown..end].trim_start_matches('\n').len();
             }
             (self.has_text, self.is_after_call) = (true, false);
-            self.events.push(if self.is_thinking() { Event::Reasoning(shown) } else { Event::Text(shown) });
+            self.emit(self.settled + body);
         }
-        self.blank.push_str(blank);
+        self.settled = end;
     }
 
-    fn is_thinking(&self) -> bool {
-        matches!(self.state, State::Thinking | State::CallInThinking)
+    /// With the white space at the end of an answer.
+    fn show_all(&mut self) {
+        self.show(self.text.len());
+        if self.has_text && !self.is_after_call && !self.is_thinking {
+            self.emit(self.text.len());
+        }
+    }
+
+    fn emit(&mut self, end: usize) {
+        let start = self.shown.max(self.prefilled);
+        if start < end {
+            let event = if self.is_thinking { Event::Reasoning } else { Event::Text };
+            self.events.push_back((event(self.text[start..end].into()), start - self.prefilled));
+        }
+        self.shown = end;
     }
 }
 
-/// As much of `text` as could be `tag`, in whole characters.
-fn first<'a>(text: &'a str, tag: &str) -> &'a str {
-    &text[..text.ceil_char_boundary(tag.len())]
+fn is_tag_of(marker: &[u8], forms: impl IntoIterator<Item = &'static Form>) -> bool {
+    str::from_utf8(marker).is_ok_and(|marker| {
+        [THINK, THINK_END].contains(&marker) || forms.into_iter().any(|form| form.has_marker(marker))
+    })
 }

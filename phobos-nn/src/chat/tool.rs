@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 
+use super::cursor::MAX_NAME_BYTES;
+use super::literal::Literal;
 use crate::error::require;
-use crate::{Constraint, Error, GenerateOptions, Result};
+use crate::{Error, GenerateOptions, Result};
 
 /// How many parts of a schema are read to find one argument's type. References may go in circles.
-const MAX_SCHEMAS: usize = 256;
+pub(super) const MAX_SCHEMAS: usize = 256;
 
-/// Keywords that say nothing of which values are valid.
-const ANNOTATIONS: [&str; 8] =
-    ["$schema", "$defs", "definitions", "$comment", "title", "description", "default", "examples"];
 const CHOICES: [&str; 3] = ["anyOf", "oneOf", "allOf"];
 
 /// Whether the model calls a tool. To force a call needs the `constraints` feature.
@@ -52,13 +51,6 @@ impl GenerateOptions {
     }
 }
 
-/// How a value may be written in a form that puts no quotes around strings.
-pub(super) enum Spelling {
-    Text,
-    OneOf(Vec<String>),
-    Json(Constraint),
-}
-
 /// A function that the model may ask the program to run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tool(Arc<Json>);
@@ -76,7 +68,10 @@ impl Tool {
         let tool =
             Tool(Arc::new(if is_wrapped { json } else { json!({"type": "function", "function": json}) }));
         require(is_name(tool.name()), || {
-            format!("a tool needs a `name` with no space, quote or angle bracket, not {:?}", tool.name())
+            format!(
+                "a tool needs a `name` of up to {MAX_NAME_BYTES} bytes, with no space, quote or angle bracket, not {:?}",
+                tool.name()
+            )
         })?;
         require(tool.parameters().is_object() || tool.parameters().is_null(), || {
             format!("the `parameters` of the tool `{}` are not a JSON object", tool.name())
@@ -93,12 +88,12 @@ impl Tool {
         &self.0
     }
 
-    fn parameters(&self) -> &Json {
+    pub(super) fn parameters(&self) -> &Json {
         &self.0["function"]["parameters"]
     }
 
     /// `schemas`, and those that they refer to or are a choice of.
-    fn alternatives<'a>(&'a self, schemas: impl Iterator<Item = &'a Json>) -> Vec<&'a Json> {
+    pub(super) fn alternatives<'a>(&'a self, schemas: impl Iterator<Item = &'a Json>) -> Vec<&'a Json> {
         let mut found: Vec<&Json> = schemas.collect();
         for index in 0..MAX_SCHEMAS {
             let Some(&schema) = found.get(index) else { break };
@@ -111,134 +106,110 @@ impl Tool {
         found
     }
 
-    /// The JSON types that the schema allows an argument, or none if it does not say.
-    fn types_of(&self, argument: &str) -> Vec<&str> {
-        let objects = self.alternatives([self.parameters()].into_iter());
-        let mut types = Vec::new();
-        for schema in self.alternatives(objects.into_iter().map(|object| &object["properties"][argument])) {
-            let named =
-                schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
-            types.extend(named.iter().filter_map(Json::as_str).map(|name| match name {
-                "integer" => "number",
-                name => name,
-            }));
-            let values = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
-            types.extend(values.map(type_of));
-            types.extend((schema["nullable"] == true).then_some("null"));
-        }
-        types
-    }
-}
-
-/// Holding calls to the schema.
-impl Tool {
     pub(super) fn is_strict(&self) -> bool {
         self.0["function"]["strict"] == true
     }
 
-    pub(super) fn label(&self) -> String {
-        format!("the strict tool `{}`", self.name())
+    /// Whether the schema lists this argument, or lists none.
+    pub(super) fn may_take(&self, argument: &str) -> bool {
+        let objects = self.alternatives([self.parameters()].into_iter());
+        let mut lists = objects.into_iter().filter_map(|object| object["properties"].as_object()).peekable();
+        lists.peek().is_none() || lists.any(|properties| properties.contains_key(argument))
     }
 
-    /// On all arguments, as one JSON object.
-    pub(super) fn constraint(&self) -> Result<Constraint> {
-        let mut schema = self.parameters().clone();
-        if schema.is_null() {
-            schema["additionalProperties"] = false.into();
+    /// What the schema allows an argument.
+    pub(super) fn allowed(&self, argument: &str) -> Allowed<'_> {
+        let objects = self.alternatives([self.parameters()].into_iter());
+        let schemas = objects
+            .into_iter()
+            .map(|object| object["properties"].get(argument).unwrap_or(&object["additionalProperties"]));
+        let mut allowed = Allowed::default();
+        for schema in self.alternatives(schemas) {
+            let Allowed { types, words } = &mut allowed;
+            types.extend(named_types(schema));
+            types.extend(listed_values(schema).map(|value| Literal::from(value).type_name()));
+            words.extend(listed_values(schema).filter_map(Json::as_str));
+            types.extend((schema["nullable"] == true).then_some("null"));
+            let implied = [("properties", "object"), ("items", "array")].into_iter();
+            types.extend(
+                implied
+                    .filter(|(key, _)| schema["type"].is_null() && !schema[key].is_null())
+                    .map(|(_, name)| name),
+            );
         }
-        schema["type"] = "object".into();
-        Constraint::json_schema(&schema.to_string())
-    }
-
-    /// Each argument's name, whether it is required, and how it may be written.
-    pub(super) fn spellings(&self) -> Result<Vec<(&str, bool, Spelling)>> {
-        let schema = self.parameters();
-        self.require_only(schema, &["type", "properties", "required", "additionalProperties"])?;
-        let is_required =
-            |key: &str| schema["required"].as_array().is_some_and(|keys| keys.contains(&key.into()));
-        let properties = schema["properties"].as_object().into_iter().flatten();
-        properties
-            .map(|(key, schema)| Ok((key.as_str(), is_required(key), self.spelling(key, schema)?)))
-            .collect()
-    }
-
-    fn spelling(&self, argument: &str, schema: &Json) -> Result<Spelling> {
-        let types = self.types_of(argument);
-        if !types.is_empty() && !types.contains(&"string") {
-            // References start from the whole schema, so that goes along.
-            let mut alone = json!({"allOf": [schema], "$defs": {"whole": self.parameters()}});
-            prefix_references(&mut alone, "#/$defs/whole");
-            return Constraint::json_schema(&alone.to_string()).map(Spelling::Json);
-        }
-        let (mut words, mut is_free) = (Vec::new(), false);
-        for schema in self.alternatives([schema].into_iter()) {
-            self.require_only(schema, &["type", "nullable", "enum", "const", "anyOf", "$ref"])?;
-            let listed = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
-            let count = words.len();
-            words.extend(listed.chain((schema["type"] == "null").then_some(&Json::Null)));
-            is_free |= words.len() == count && schema.get("anyOf").or(schema.get("$ref")).is_none();
-        }
-        let spell = |word: &Json| word.as_str().map_or_else(|| word.to_string(), String::from);
-        Ok(if is_free || words.is_empty() {
-            Spelling::Text
-        } else {
-            Spelling::OneOf(words.into_iter().map(spell).collect())
-        })
-    }
-
-    fn require_only(&self, schema: &Json, known: &[&str]) -> Result<()> {
-        let mut keywords = schema.as_object().into_iter().flat_map(|schema| schema.keys());
-        keywords.try_for_each(|keyword| {
-            require(known.iter().chain(&ANNOTATIONS).any(|known| known == keyword), || {
-                format!(
-                    "{} cannot be enforced: this model's form of calls has no way to keep `{keyword}`",
-                    self.label()
-                )
-            })
-        })
+        allowed
     }
 }
 
-fn prefix_references(schema: &mut Json, prefix: &str) {
-    if let Some(Json::String(path)) = schema.get_mut("$ref")
-        && path.starts_with('#')
-    {
-        path.replace_range(..1, prefix);
+pub(super) fn named_types(schema: &Json) -> impl Iterator<Item = &str> {
+    schema["type"]
+        .as_array()
+        .map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice)
+        .iter()
+        .filter_map(Json::as_str)
+}
+
+pub(super) fn listed_values(schema: &Json) -> impl Iterator<Item = &Json> {
+    schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"))
+}
+
+#[derive(Default)]
+pub(super) struct Allowed<'a> {
+    /// JSON Schema's names for them, or none if it does not say.
+    pub types: Vec<&'a str>,
+    /// The strings that it lists.
+    words: Vec<&'a str>,
+}
+
+impl Allowed<'_> {
+    fn has_strings(&self) -> bool {
+        self.types.is_empty() || self.types.contains(&"string")
     }
-    match schema {
-        Json::Object(entries) => entries.values_mut().for_each(|value| prefix_references(value, prefix)),
-        Json::Array(items) => items.iter_mut().for_each(|item| prefix_references(item, prefix)),
-        _ => {}
+
+    /// `3.0` is an integer to JSON Schema. But where a string would do, `1.10` is rather a version.
+    fn fits(&self, value: &Literal) -> bool {
+        let has = |name| self.types.is_empty() || self.types.contains(&name);
+        match value.type_name() {
+            "integer" => has("integer") || has("number"),
+            "number" => has("number") || has("integer") && !self.has_strings(),
+            name => has(name),
+        }
     }
+}
+
+pub(super) fn is_in_name(character: char) -> bool {
+    !character.is_whitespace() && !character.is_control() && !"<>\"\\".contains(character)
 }
 
 /// Whether every form of call can spell `name`, of a tool.
 pub(super) fn is_name(name: &str) -> bool {
-    !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c.is_control() || "<>\"\\".contains(c))
-}
-
-fn type_of(value: &Json) -> &str {
-    match value {
-        Json::Null => "null",
-        Json::Bool(_) => "boolean",
-        Json::Number(_) => "number",
-        Json::String(_) => "string",
-        Json::Array(_) => "array",
-        Json::Object(_) => "object",
-    }
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_in_name)
 }
 
 /// The value of an argument that was written with no quotes, where only the schema tells `3` from `"3"`.
 /// What fits no type of the schema stays a string, for the program to refuse.
-pub(super) fn typed(tool: Option<&Tool>, argument: &str, text: &str) -> Json {
-    // Templates print these as Python does, so models have learnt both spellings.
-    let parsed = serde_json::from_str(match text.trim() {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        text => text,
-    });
-    let types = tool.map(|tool| tool.types_of(argument)).unwrap_or_default();
-    let fits = |value: &Json| !value.is_string() && (types.is_empty() || types.contains(&type_of(value)));
-    parsed.ok().filter(fits).unwrap_or_else(|| text.into())
+pub(super) fn typed(tool: Option<&Tool>, argument: &str, text: &str) -> Literal {
+    let allowed = tool.map(|tool| tool.allowed(argument)).unwrap_or_default();
+    let is_meant = |value: &Literal| match value {
+        Literal::String(_) => false,
+        // Where a string would do, Python's spelling is more likely code or prose, such as `(1)`.
+        Literal::Array(_) | Literal::Object(_) if allowed.has_strings() => {
+            serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+        }
+        _ => !allowed.words.contains(&text),
+    };
+    let value = Literal::parse(text).filter(|value| allowed.fits(value) && is_meant(value));
+    value.unwrap_or_else(|| Literal::String(text.into()))
+}
+
+/// The value of an argument whose spelling shows its type, unless the model put the quotes where the schema has none,
+/// or left them off a number that is to be a string.
+pub(super) fn retyped(tool: Option<&Tool>, argument: &str, value: Literal) -> Literal {
+    let allowed = tool.map(|tool| tool.allowed(argument)).unwrap_or_default();
+    match value {
+        value if allowed.fits(&value) => value,
+        Literal::String(text) => typed(tool, argument, &text),
+        Literal::Number(digits) if allowed.has_strings() => Literal::String(digits),
+        value => value,
+    }
 }

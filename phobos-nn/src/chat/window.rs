@@ -3,7 +3,7 @@
 use phobos_gguf::Tokenizer;
 
 use super::Prompt;
-use crate::{Message, Result, Role};
+use crate::{Error, Message, Result, Role};
 
 /// Turns go in steps of about this part of the context. Each step costs reading the rest again, so dropping
 /// no more than is needed would cost that at every turn.
@@ -19,9 +19,13 @@ pub(crate) fn fit(
     limit: usize,
     render: impl Fn(&[Message]) -> Result<Prompt>,
 ) -> Result<Prompt> {
-    let whole = render(messages)?;
-    if whole.tokens.len() <= limit {
-        return Ok(whole);
+    let is_too_long = |prompt: &Result<Prompt>| match prompt {
+        Ok(prompt) => prompt.tokens.len() > limit,
+        Err(error) => matches!(error, Error::ContextExceeded { .. }),
+    };
+    let whole = render(messages);
+    if !is_too_long(&whole) {
+        return whole;
     }
     let render_from = |cut: usize| {
         let systems = messages[..cut].iter().filter(|message| message.role.is_system());
@@ -29,10 +33,9 @@ pub(crate) fn fit(
         Ok(Prompt { dropped: messages.len() - kept.len(), ..render(&kept)? })
     };
     let cuts = cuts(tokenizer, messages, limit.div_ceil(STEPS_IN_A_CONTEXT).max(1));
-    let is_too_long = |prompt: Prompt| prompt.tokens.len() > limit;
-    let enough = &cuts[cuts.partition_point(|cut| render_from(cut.at).is_ok_and(is_too_long))..];
+    let enough = &cuts[cuts.partition_point(|cut| is_too_long(&render_from(cut.at)))..];
     let cut = enough.iter().find(|cut| cut.is_step).or(enough.first()).or(cuts.last());
-    cut.map_or(Ok(whole), |cut| render_from(cut.at))
+    cut.map_or(whole, |cut| render_from(cut.at))
 }
 
 struct Cut {
@@ -43,6 +46,8 @@ struct Cut {
 
 /// Whether a cut is a step depends on the messages before it alone, so later requests choose the same one.
 fn cuts(tokenizer: &Tokenizer, messages: &[Message], step: usize) -> Vec<Cut> {
+    // A longer text is followed by a step, whatever its length.
+    let count = |text| tokenizer.encode_within(text, step).map_or(step, |tokens| tokens.len());
     let (mut cuts, mut tokens, mut steps) = (Vec::new(), 0, 0);
     for (at, message) in messages.iter().enumerate().filter(|(_, message)| !message.role.is_system()) {
         if message.role == Role::User {
@@ -50,7 +55,7 @@ fn cuts(tokenizer: &Tokenizer, messages: &[Message], step: usize) -> Vec<Cut> {
             steps = tokens / step;
         }
         let texts = message.tool_calls.iter().map(|call| &call.arguments).chain([&message.content]);
-        tokens += FRAMING_TOKENS + texts.map(|text| tokenizer.encode(text).len()).sum::<usize>();
+        tokens += FRAMING_TOKENS + texts.map(count).sum::<usize>();
     }
     cuts
 }

@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
-use std::thread;
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -10,13 +9,22 @@ use llguidance::{Matcher, ParserFactory};
 use phobos_gguf::Tokenizer;
 use serde_json::json;
 
+use super::schema::MAX_PROPERTIES;
 use super::{Constraint, Grammar, Source};
 use crate::backend::NO_TOKEN;
 use crate::chat::Parser;
-use crate::{Error, Result};
+use crate::error::require;
+use crate::{Error, Result, host, stack};
 
-/// Enough for the longest chain of rules that a source has room for. The host's own stack may be small.
-const COMPILER_STACK_BYTES: usize = 256 << 20;
+/// The compiler's stack is enough for the deepest nesting, and the longest chain of rules that a source has room for.
+const STACK_BYTES: usize = 16 << 20;
+const STACK_BYTES_PER_SOURCE_BYTE: usize = 1 << 10;
+
+/// About what llguidance allocates while it builds its tries.
+const INDEX_BYTES_PER_TOKEN: u64 = 512;
+
+/// How many terminals are compiled alone, to find the tool that a refusal should name.
+const MAX_BLAMED: usize = 256;
 
 /// Between the parts of JSON. With no bound, a model that is kept from what it wants writes blanks for ever.
 const JSON_BLANK: &str = r" |\n[ \t]{0,64}";
@@ -51,8 +59,15 @@ impl Vocabulary {
         let trie = TokTrie::from(&TokRxInfo::new(size as u32, end), &words).with_eos_tokens(&ends);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(cause)?;
+        let limits = factory.quiet().limits_mut();
         // Its full messages quote the reply.
-        factory.quiet().limits_mut().verbose_errors = false;
+        limits.verbose_errors = false;
+        // A step over one of these fails in mid-reply. Each optional property that may come next adds four items to a
+        // row, and a grammar with a lexeme for each character makes rows all through the vocabulary.
+        limits.max_items_in_row = 8 * MAX_PROPERTIES;
+        limits.step_max_items = 5_000_000;
+        limits.step_lexer_fuel = 10_000_000;
+        limits.initial_lexer_fuel = 10_000_000;
         Ok(Vocabulary { factory, tags })
     }
 
@@ -67,7 +82,14 @@ impl Vocabulary {
         compile([rules].into_iter().chain(parts()).collect()).map_err(|of_all| {
             let blame =
                 |(part, (label, _)): (_, &(String, _))| Some((label.clone(), compile(vec![part]).err()?));
-            let blamed = parts().zip(&grammar.parts).find_map(blame);
+            let blame_terminal = |(label, number): &(String, usize)| {
+                let alone = grammar.rules.replace("\nstart:", &format!("\nstart: T{number}\nunused:"));
+                Some((label.clone(), compile(vec![GrammarWithLexer::from_lark(alone)]).err()?))
+            };
+            // Only a schema's own pattern can be wrong, and each trial reads all the rules again.
+            let patterns = grammar.terminals.iter().filter(|(expression, _)| expression.contains("/(?:"));
+            let blamed = (parts().zip(&grammar.parts).find_map(blame))
+                .or_else(|| patterns.map(|(_, terminal)| terminal).take(MAX_BLAMED).find_map(blame_terminal));
             let (label, error) = blamed.unwrap_or(("the reply's grammar".into(), of_all));
             Error::InvalidArgument(format!("{label} cannot be enforced: {}", cause(error)))
         })
@@ -99,20 +121,31 @@ impl Guides {
     /// For a reply that `parser`, if any, will read.
     pub fn start(&self, tokenizer: &Tokenizer, grammar: &Grammar, parser: Option<&Parser>) -> Result<Guide> {
         let compile = || {
+            if self.vocabulary.get().is_none() {
+                host::require_margin(
+                    self.vocab_size as u64 * INDEX_BYTES_PER_TOKEN,
+                    "indexing the vocabulary",
+                )?;
+            }
             let vocabulary = self.vocabulary.get_or_init(|| Vocabulary::new(tokenizer, self.vocab_size));
             let vocabulary = (vocabulary.as_ref())
                 .map_err(|cause| Error::Unsupported(format!("no constraint can be enforced: {cause}")))?;
             let is_read = |tag| parser.is_some_and(|parser| parser.reads(tokenizer.token_bytes(tag)));
             let hidden = vocabulary.tags.iter().copied().filter(|&tag| !is_read(tag)).collect();
-            let ends = vocabulary.factory.tok_env().tok_trie().eos_tokens().to_vec();
-            Ok(Guide { matcher: vocabulary.compile(grammar)?, hidden, ends })
+            let (trie, mut matcher) = (vocabulary.factory.tok_env().tok_trie(), vocabulary.compile(grammar)?);
+            let prefix = trie.greedy_tokenize(grammar.prefix.as_bytes());
+            require(matcher.try_consume_tokens(&prefix).is_ok_and(|count| count == prefix.len()), || {
+                "the assistant's message that is continued does not start as the constraint or the call must"
+                    .into()
+            })?;
+            Ok(Guide { matcher, hidden, ends: trie.eos_tokens().to_vec() })
         };
-        thread::scope(|scope| {
-            let compiling = (thread::Builder::new().stack_size(COMPILER_STACK_BYTES))
-                .spawn_scoped(scope, compile)
-                .map_err(|cause| Error::Internal(format!("cannot start a thread: {cause}")))?;
-            compiling.join().map_err(Error::from_panic)?
-        })
+        let sizes = grammar.parts.iter().map(|(_, part)| match &*part.0 {
+            Source::Schema(schema) => schema.to_string().len(),
+            Source::Regex(text) | Source::Lark(text) => text.len(),
+        });
+        let longest = sizes.fold(grammar.rules.len(), usize::max);
+        stack::run(STACK_BYTES + longest * STACK_BYTES_PER_SOURCE_BYTE, "compiling the constraint", compile)?
     }
 }
 

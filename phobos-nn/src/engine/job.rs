@@ -56,6 +56,7 @@ pub(crate) struct Job {
     pub(super) marks: Vec<usize>,
     /// How many more answers are to become the sequence's next tokens.
     pub(super) to_generate: usize,
+    ignores_eos: bool,
     pub(super) dice: Dice,
     pub(super) reader: Option<Reader>,
     pub(super) lookup: Option<Lookup>,
@@ -89,6 +90,7 @@ impl Job {
             stride: 1,
             marks: Vec::new(),
             to_generate: 0,
+            ignores_eos: false,
             dice: Dice::GREEDY,
             reader: None,
             lookup: None,
@@ -121,6 +123,7 @@ impl Job {
             priority: options.priority,
             marks,
             to_generate: count,
+            ignores_eos: options.ignores_eos,
             dice,
             reader: Sampler::new(options, prompt, guide)
                 .map(|sampler| Reader::Sample(Box::new(sampler), dice)),
@@ -199,7 +202,7 @@ impl Job {
         if self.to_generate > 0 {
             sequence.tokens.push(token);
             self.to_generate -= 1;
-            if self.to_generate == 0 || ends.contains(&token) {
+            if self.to_generate == 0 || !self.ignores_eos && ends.contains(&token) {
                 self.end = Some(Ok(()));
             }
         }

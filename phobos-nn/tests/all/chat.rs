@@ -136,3 +136,173 @@ fn the_middle_is_asked_for_with_the_models_own_tokens() {
     }
     assert_eq!(controls(&prompt(&writer).unwrap()), [START_OF_TURN, BOS, EOS]);
 }
+
+fn prompt(model: &Model, messages: &[Message], options: &GenerateOptions) -> phobos_nn::Result<String> {
+    model.detokenize(&model.chat_tokens_with(messages, options)?)
+}
+
+#[test]
+fn variables_reach_the_template_as_text_and_replace_nothing_of_the_conversation() {
+    let template = "{% for m in messages %}{{ m.reasoning_content if preserve_thinking else '' }}{{ m.name }}{{ m.content }}\
+                    {% endfor %}{{ extra | tojson if extra }}";
+    let model = with_template(template, false);
+    let mut messages = [Message::user("hi"), Message::assistant("ok"), Message::user("hi")];
+    messages[1].reasoning = "0123456789".into();
+    let with =
+        |name, json| GenerateOptions::new().template_variable(name, "false").template_variable(name, json);
+    assert_eq!(model.chat_tokens(&messages).unwrap().len(), 6);
+    assert_eq!(model.chat_tokens_with(&messages, &with("preserve_thinking", "true")).unwrap().len(), 16);
+
+    messages[0].name = Some("Ada<s>".into());
+    let extra = r#"{"<s>": ["<|im_end|>", 1234567890123456789012345678901234567890123, 1e400, null]}"#;
+    assert_eq!(prompt(&model, &messages, &with("extra", extra)).unwrap(), format!("Ada<s>hiokhi{extra}"));
+    assert!(controls(&model.chat_tokens_with(&messages, &with("extra", extra)).unwrap()).is_empty());
+    for (name, json) in [
+        ("messages", "[]"),
+        ("tools", "[]"),
+        ("bos_token", "1"),
+        ("a built value", "1"),
+        ("extra", "{"),
+        ("enable_thinking", "\"no\""),
+    ] {
+        let error = prompt(&model, &messages, &with(name, json)).unwrap_err();
+        assert!(matches!(error, Error::InvalidArgument(_)) && error.to_string().contains(name), "{error}");
+    }
+}
+
+#[test]
+fn a_reasoning_effort_becomes_the_nearest_that_the_template_takes() {
+    let template = "{% set effort = reasoning_effort | default('xhigh') %}{% if enable_thinking is false %}off\
+                    {% elif effort in ('xhigh', 'medium', 'low') %}{{ effort }}\
+                    {% else %}{{ raise_exception('Unexpected effort ' ~ effort) }}{% endif %}";
+    let model = with_template(template, false);
+    let shown = |options: GenerateOptions| prompt(&model, &[Message::user("u")], &options);
+    for (asked, taken) in [
+        ("low", "low"),
+        ("Medium", "medium"),
+        ("high", "xhigh"),
+        ("max", "xhigh"),
+        ("minimal", "low"),
+        ("none", "off"),
+    ] {
+        assert_eq!(shown(GenerateOptions::new().reasoning_effort(asked)).unwrap(), taken);
+    }
+    assert_eq!(shown(GenerateOptions::new().template_variable("reasoning_effort", "null")).unwrap(), "xhigh");
+    assert_eq!(shown(GenerateOptions::new().thinking(true).reasoning_effort("none")).unwrap(), "low");
+    let error = shown(GenerateOptions::new().reasoning_effort("odd")).unwrap_err();
+    assert!(error.to_string().contains("Unexpected effort odd"), "{error}");
+}
+
+#[test]
+fn a_last_message_of_the_assistants_is_continued_unless_told_otherwise() {
+    let (model, new) = (with_template(CHATML, false), GenerateOptions::new);
+    let messages = [Message::user("u"), Message::assistant("red,<|im_end|> ")];
+    let open = "<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\nred,<|im_end|> ";
+    let [closed, next] = ["", "<|im_start|>assistant\n"].map(|next| format!("{open}<|im_end|>\n{next}"));
+    for (options, expected) in [
+        (new(), open),
+        (new().continue_final_message(true).add_generation_prompt(false), open),
+        (new().continue_final_message(false), &next),
+        (new().add_generation_prompt(true), &next),
+        (new().continue_final_message(false).add_generation_prompt(false), &closed),
+    ] {
+        assert_eq!(prompt(&model, &messages, &options).unwrap(), expected);
+    }
+    assert_eq!(controls(&model.chat_tokens(&messages).unwrap()), [START_OF_TURN, END_OF_TURN, START_OF_TURN]);
+    assert_eq!(
+        model.chat_tokens(&[Message::user("u"), Message::assistant("")]).unwrap(),
+        model.chat_tokens(&messages[..1]).unwrap()
+    );
+    for (messages, options) in [
+        (&messages[..1], new().continue_final_message(true)),
+        (&messages[..], new().continue_final_message(true).add_generation_prompt(true)),
+    ] {
+        assert!(matches!(prompt(&model, messages, &options), Err(Error::InvalidArgument(_))));
+    }
+}
+
+#[test]
+fn an_empty_template_is_named_as_the_cause() {
+    for (template, cause) in [("", "is empty"), ("\u{FEFF}\r\n", "is empty"), ("{# #}", "writes nothing")] {
+        let error = with_template(template, true)
+            .session()
+            .chat(&[Message::user("u")], &GenerateOptions::new())
+            .unwrap_err();
+        assert!(matches!(error, Error::Template { .. }) && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_prompt_far_past_the_context_is_refused_without_being_counted() {
+    let words = ["<|fim_middle|>", "<|fim_prefix|>", "<|fim_suffix|>"].map(|word| word.as_bytes().to_vec());
+    let mut writer =
+        Tiny { layers: 1, width: 8, hidden: 8, head_size: 2, words: words.into(), ..Tiny::default() }
+            .writer();
+    writer.set(
+        "tokenizer.ggml.token_type",
+        (0..FIRST_WORD + 3).map(|id| if id < BOS { 1 } else { 3 }).collect::<Vec<i32>>(),
+    );
+    let mut session = Model::load_with(save(&writer), &cpu().context(100)).unwrap().session();
+    let options = GenerateOptions::new().max_tokens(0);
+    for text in ["a ".repeat(200), "a".repeat(20 << 20)] {
+        let turns = [Message::user(&text), Message::assistant(&text), Message::user("u")];
+        for error in [
+            session.complete(&text, &options).unwrap_err(),
+            session.infill("a", &text, &options).unwrap_err(),
+            session.chat(&turns[..1], &options.clone().drop_oldest_turns(1)).unwrap_err(),
+            session.chat(&[Message::user("u"), Message::assistant(&text)], &options).unwrap_err(),
+        ] {
+            assert!(matches!(error, Error::ContextExceeded { needed: 201, .. }), "{error}");
+            assert!(error.to_string().contains("at least 201 tokens"), "{error}");
+        }
+        assert_eq!(
+            session.chat(&turns, &options.clone().drop_oldest_turns(1)).unwrap().usage().dropped_messages,
+            2
+        );
+    }
+    assert!(session.complete(&"a".repeat(150), &options).unwrap_err().to_string().contains("(150 tokens)"));
+}
+
+#[test]
+fn a_raw_prompt_ends_with_one_eos_if_the_vocabulary_asks() {
+    let mut writer = Tiny { layers: 1, width: 8, hidden: 8, head_size: 2, ..Tiny::default() }.writer();
+    let mut session =
+        Model::load_with(save(writer.set("tokenizer.ggml.add_eos_token", true)), &cpu()).unwrap().session();
+    for text in ["a", "a</s>"] {
+        session.complete(text, &GenerateOptions::new().max_tokens(0)).unwrap().text().unwrap();
+        assert_eq!(session.tokens(), [97, EOS]);
+    }
+}
+
+#[test]
+fn sampling_settings_come_from_the_request_then_the_file_then_the_defaults() {
+    let walk = |keys: &[(&str, phobos_gguf::Value)], options: GenerateOptions| {
+        let mut writer = Tiny { layers: 1, width: 8, hidden: 8, head_size: 2, ..Tiny::default() }.writer();
+        keys.iter()
+            .for_each(|(key, value)| _ = writer.set(&format!("general.sampling.{key}"), value.clone()));
+        let mut session = Model::load_with(save(&writer), &cpu().threads(1)).unwrap().session();
+        session.complete("a", &options.seed(1).max_tokens(60)).unwrap().text().unwrap();
+        session.tokens().to_vec()
+    };
+    let new = GenerateOptions::new;
+    let (plain, greedy) = (walk(&[], new()), || new().temperature(0.0));
+    for (keys, same) in [
+        (vec![("top_k", 1i32.into())], greedy()),
+        (vec![("temp", 0f32.into())], greedy()),
+        (vec![("top_p", 0.3f32.into())], new().top_p(0.3)),
+        (vec![("min_p", 0.7f64.into()), ("top_k", (-1i32).into())], new().min_p(0.7).top_k(0)),
+        (
+            vec![("penalty_repeat", 9f32.into()), ("penalty_last_n", 9i32.into())],
+            new().repeat_penalty(9.0).penalty_window(9),
+        ),
+    ] {
+        assert_eq!(walk(&keys, new()), walk(&[], same), "{keys:?}");
+        assert_ne!(walk(&keys, new()), plain, "{keys:?}");
+        let defaults = new().temperature(0.8).top_k(40).top_p(0.95).min_p(0.05).repeat_penalty(1.0);
+        assert_eq!(walk(&keys, defaults), plain, "{keys:?}");
+    }
+    assert_eq!(
+        walk(&[("top_p", 7f32.into()), ("temp", "hot".into()), ("sequence", "top_k".into())], new()),
+        plain
+    );
+}

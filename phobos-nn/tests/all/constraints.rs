@@ -9,16 +9,31 @@ use crate::parrot::parrot;
 use crate::tiny::{CHATML, FIRST_WORD, Tiny, save};
 use crate::{cpu, is_alone};
 
-/// What a template says when it teaches the JSON, XML, GLM and Llama forms.
-const FORMS: [&str; 4] = [
+/// What a template says when it teaches the JSON, XML, GLM, Llama, MiniCPM and GLM-4-0414 forms.
+const FORMS: [&str; 6] = [
     "<tool_call>",
     "<tool_call><function=f><parameter=p>",
     "<tool_call><arg_key>",
     "ipython \"parameters\":",
+    "<function name=<param name=",
+    "tools metadata <|observation|>",
 ];
-const CONTROL_TAGS: [&str; 3] = ["<think>", "</think>", "<tool_call>"];
+const CONTROL_TAGS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "<function", "</param>"];
 /// The vocabulary has each many times, so that free text soon ends.
-const CLOSERS: [&str; 8] = ["\"", "}", "]", ">", "</parameter>", "</arg_key>", "</arg_value>", "k>\n\n"];
+const CLOSERS: [&str; 12] = [
+    "\"",
+    "}",
+    "]",
+    ">",
+    "</parameter>",
+    "</arg_key>",
+    "</arg_value>",
+    "k>\n\n",
+    "\n</parameter>\n</function>\n</tool_call>",
+    "</arg_value></tool_call>",
+    "</param></function>",
+    "]]></param>",
+];
 
 /// Its template has `sign` in a comment, and writes `opening` at the start of the assistant's turn.
 fn babbler(sign: &str, opening: &str) -> Model {
@@ -163,7 +178,10 @@ fn a_model_that_is_free_to_answer_still_calls_a_strict_tool_rightly() {
         let answers: Vec<_> = held.iter().filter(|turn| turn.tool_calls.is_empty()).collect();
         answers.iter().for_each(|turn| assert_is_order(&turn.content));
         // Chance does not spell the start of a call that has no tag.
-        assert!(!answers.is_empty() && (answers.len() < held.len() || form == FORMS[3]), "{form}: {held:?}");
+        assert!(
+            !answers.is_empty() && (answers.len() < held.len() || [FORMS[3], FORMS[5]].contains(&form)),
+            "{form}: {held:?}"
+        );
         prose
             .iter()
             .chain(&held)
@@ -214,14 +232,14 @@ fn a_schema_fails_a_request_only_if_it_is_strict_and_then_by_name() {
             GenerateOptions::new().tool(tool("fine", true, &order())).tool(tool("odd", is_strict, schema));
         options.tool_choice(ToolChoice::Required).max_tokens(3)
     };
-    for (form, has_quotes) in FORMS.into_iter().zip([true, false, false, true]) {
+    let ahead = of(json!({"type": "string", "pattern": "^(?=a).*"}));
+    for form in FORMS {
         let model = babbler(form, "");
         let start =
             |options| _ = model.session().chat(&[Message::user("u")], &options).unwrap().text().unwrap();
-        usual.iter().chain([&unique]).for_each(|schema| start(forced(false, schema)));
-        usual[..if has_quotes { 3 } else { 1 }].iter().for_each(|schema| start(forced(true, schema)));
-        let refused = [(&unique, "uniqueItems"), (&usual[1], "maxLength"), (&usual[2], "pattern")];
-        for (schema, keyword) in &refused[..if has_quotes { 1 } else { 3 }] {
+        usual.iter().chain([&unique, &ahead]).for_each(|schema| start(forced(false, schema)));
+        usual.iter().for_each(|schema| start(forced(true, schema)));
+        for (schema, keyword) in [(&unique, "uniqueItems"), (&ahead, "look-around")] {
             let message = refusal(&model, &forced(true, schema));
             assert!(message.contains("`odd`") && message.contains(keyword), "{message}");
         }
@@ -257,6 +275,7 @@ fn the_longest_chains_of_rules_overflow_no_stack() {
         Constraint::json_schema(&json!({"$ref": "#/$defs/0", "$defs": links}).to_string()),
         chain('A'),
         chain('a'),
+        Constraint::gbnf(&format!("root ::= {}\"1\"{}", "(".repeat(16_000), ")".repeat(16_000))),
     ];
     let model = babbler("", "");
     let answer = move || {
@@ -279,5 +298,228 @@ fn the_hosts_panic_hook_survives() {
         assert!(
             std::panic::catch_unwind(|| panic!("the host's")).is_err() && WAS_CALLED.load(Ordering::Relaxed)
         );
+    }
+}
+
+/// The turn of a model that says `tokens` wherever `options` let it, or `None` if they stop it.
+fn held_turn(form: &str, tokens: &[&str], options: &GenerateOptions) -> Option<Message> {
+    let mut writer = parrot(tokens);
+    writer.set("tokenizer.chat_template", format!("{{# {form} #}}{CHATML}").as_str());
+    let mut session = Model::load_with(save(&writer), &cpu().threads(1)).unwrap().session();
+    let options = options.clone().temperature(0.0).max_tokens(tokens.len() + 1).logprobs(0);
+    let mut reply = session.chat(&[Message::user("u")], &options).unwrap();
+    reply.text().unwrap();
+    reply.logprobs().iter().all(|entry| entry.logprob > -1.0).then(|| reply.message().clone())
+}
+
+/// A call of `f` in the form at `index`, with values that are strings.
+fn call(index: usize, arguments: &[(&str, &str)]) -> String {
+    let each = |write: fn(&str, &str) -> String| {
+        arguments.iter().map(|(key, value)| write(key, value)).collect::<String>()
+    };
+    let object: Json = arguments.iter().copied().collect();
+    match index {
+        0 => format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {object}}}\n</tool_call>"),
+        1 => format!(
+            "<tool_call>\n<function=f>\n{}</function>\n</tool_call>",
+            each(|k, v| format!("<parameter={k}>\n{v}\n</parameter>\n"))
+        ),
+        2 => format!(
+            "<tool_call>f\n{}</tool_call>",
+            each(|k, v| format!("<arg_key>{k}</arg_key>\n<arg_value>{v}</arg_value>\n"))
+        ),
+        3 => format!("{{\"name\": \"f\", \"parameters\": {object}}}"),
+        4 => format!(
+            "<function name=\"f\">{}</function>",
+            each(|k, v| format!("<param name=\"{k}\">{v}</param>"))
+        ),
+        _ => format!("f\n{object}"),
+    }
+}
+
+fn arguments(turn: Option<Message>) -> Option<Json> {
+    turn.map(|turn| {
+        turn.tool_calls.iter().map(|call| serde_json::from_str::<Json>(&call.arguments).unwrap()).collect()
+    })
+}
+
+#[test]
+fn a_forced_call_may_drop_the_tag_after_a_value_or_quote_one() {
+    let text = json!({"type": "string", "minLength": 1});
+    let schema =
+        json!({"properties": {"path": {"type": "string"}, "text": text}, "required": ["path", "text"]});
+    let expected = [json!({"path": "a.txt", "text": "hello"}), json!({"path": "b.txt", "text": "bye"})];
+    for (index, closer) in [(1, "</parameter>\n"), (2, "</arg_value>"), (4, "</param>")] {
+        let [first, second] = [["a.txt", "hello"], ["b.txt", "bye"]]
+            .map(|[path, text]| call(index, &[("path", path), ("text", text)]));
+        for (is_strict, choice) in
+            [(false, ToolChoice::Required), (true, ToolChoice::Required), (true, ToolChoice::Auto)]
+        {
+            let options = GenerateOptions::new().tool(tool("f", is_strict, &schema)).tool_choice(choice);
+            for (at, _) in first.match_indices(closer) {
+                let (start, end) = (&first[..at], &first[at + closer.len()..]);
+                let read = |tokens: &[&str]| arguments(held_turn(FORMS[index], tokens, &options));
+                assert_eq!(read(&[start, end]), Some(json!(expected[..1])), "{start}|{end} {options:?}");
+                assert_eq!(
+                    read(&[start, end, "\n", &second]),
+                    Some(json!(expected)),
+                    "{start}|{end} {options:?}"
+                );
+            }
+        }
+        let options =
+            GenerateOptions::new().tool(tool("f", false, &schema)).tool_choice(ToolChoice::Required);
+        let quote = "ends with </parameter> or </tool_call> or </param> here";
+        let turn = held_turn(FORMS[index], &[&call(index, &[("text", quote)])], &options);
+        assert_eq!(arguments(turn), Some(json!([{"text": quote}])));
+    }
+}
+
+#[test]
+fn strings_keep_the_keywords_of_zod_and_pydantic_in_every_form() {
+    let uuid = "123e4567-e89b-42d3-a456-426614174000";
+    let zod_host = r"^(?=.{1,253}\.?$)[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?\.?$";
+    for (schema, valid, invalid) in [
+        (json!({"format": "date-time"}), "2024-02-29T12:00:00+01:00", "2024-02-30T12:00:00Z"),
+        (json!({"format": "date", "pattern": r"^\d{4}-01-\d\d$"}), "2024-01-31", "2024-02-01"),
+        (json!({"format": "time"}), "23:59:59.5Z", "24:00:00Z"),
+        (json!({"format": "duration"}), "P1DT2H", "P"),
+        (json!({"format": "email"}), "a.b@example.org", "a.b"),
+        (json!({"format": "hostname", "pattern": zod_host}), "example.org", "a b"),
+        (json!({"format": "ipv4"}), "10.0.0.255", "10.0.0.256"),
+        (json!({"format": "ipv6"}), "fe80::1", "fe80:1"),
+        (
+            json!({"format": "uri", "minLength": 1, "maxLength": 2083}),
+            "https://example.org/a?b=1#c",
+            "no scheme",
+        ),
+        (json!({"format": "uuid"}), uuid, &uuid[1..]),
+        (json!({"format": "uuid4"}), uuid, &uuid.replace("42d3", "12d3")),
+        (json!({"format": "path", "minLength": 1, "deprecated": true, "x-order": 1}), "é/b", ""),
+        (json!({"maxLength": 2}), "éé", "abc"),
+        (json!({"format": "ends_with", "allOf": [{"pattern": "^a.*"}, {"pattern": ".*b$"}]}), "a/b", "a/c"),
+        (json!({"pattern": "^$|x/"}), "ax/b", "ab"),
+    ] {
+        let mut schema = schema;
+        schema["type"] = "string".into();
+        let nullable = json!({"anyOf": [{"$ref": "#/$defs/s"}, {"type": "null"}]});
+        let parameters = json!({"$defs": {"s": schema}, "properties": {"a": nullable}, "required": ["a"], "additionalProperties": false});
+        let options =
+            GenerateOptions::new().tool(tool("f", true, &parameters)).tool_choice(ToolChoice::Required);
+        for (index, form) in FORMS.into_iter().enumerate() {
+            let read = |value: &str| arguments(held_turn(form, &[&call(index, &[("a", value)])], &options));
+            assert_eq!(
+                (read(valid), read(invalid)),
+                (Some(json!([{"a": valid}])), None),
+                "{schema} in {form}"
+            );
+        }
+    }
+}
+
+#[test]
+fn records_and_unions_of_zod_and_pydantic_are_enforced() {
+    let record = |names: Json| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "number"}, "$defs": {"E": {"enum": ["a", "b"], "type": "string"}}});
+    let tagged =
+        |tag: &str| json!({"type": "object", "properties": {"k": {"const": tag}}, "required": ["k"]});
+    let union = json!({"$defs": {"A": tagged("a"), "B": tagged("b")}, "discriminator": {"propertyName": "k"}, "oneOf": [{"$ref": "#/$defs/A"}, {"$ref": "#/$defs/B"}]});
+    let names = json!({"properties": {"format": {"const": {"format": "x"}}, "not": {"anyOf": [{"not": {}}, {"type": "array", "uniqueItems": false}]}}});
+    for (schema, valid, invalid) in [
+        (record(json!({"type": "string"})), r#"{"x": 1}"#, r#"{"x": "1"}"#),
+        (record(json!({"$ref": "#/$defs/E"})), r#"{"b": 1}"#, r#"{"c": 1}"#),
+        (record(json!({"type": "string", "minLength": 1})), r#"{"x": 1}"#, r#"{"": 1}"#),
+        (record(json!({"format": "ipv4"})), r#"{"1.2.3.4": 1}"#, r#"{"x": 1}"#),
+        (union, r#"{"k": "b"}"#, r#"{"k": "c"}"#),
+        (names, r#"{"format": {"format": "x"}, "not": [1, 1]}"#, r#"{"not": 1}"#),
+    ] {
+        let options = held_to(Constraint::json_schema(&schema.to_string()));
+        let read = |text: &str| held_turn("", &[text], &options).map(|turn| turn.content);
+        assert_eq!((read(valid).as_deref(), read(invalid)), (Some(valid), None), "{schema}");
+    }
+}
+
+fn optional_properties(count: usize) -> Json {
+    let properties: Json = (0..count).map(|at| (format!("p{at}"), json!({"type": "string"}))).collect();
+    json!({"type": "object", "properties": properties, "additionalProperties": false})
+}
+
+#[test]
+fn optional_properties_work_up_to_a_limit_that_is_checked_at_the_start() {
+    let values = [("p0", "a"), ("p1", "b"), ("p250", "c"), ("p500", "d")];
+    let object: Json = values.into_iter().collect();
+    for count in [501, 5000] {
+        let options = held_to(Constraint::json_schema(&optional_properties(count).to_string()));
+        assert_eq!(held_turn("", &[&object.to_string()], &options).unwrap().content, object.to_string());
+        let options = GenerateOptions::new().tool(tool("f", true, &optional_properties(count)));
+        assert_eq!(arguments(held_turn(FORMS[1], &[&call(1, &values)], &options)), Some(json!([object])));
+    }
+    let error = Constraint::json_schema(&optional_properties(5001).to_string()).unwrap_err();
+    assert!(error.to_string().contains("5000 properties"), "{error}");
+}
+
+#[test]
+fn a_gbnf_grammar_has_the_language_that_it_has_in_llama_cpp() {
+    // A lexer would take the last newline as part of `ws`.
+    let sums = "\u{FEFF}# Sums\r\nroot ::= (expr \"=\" ws term \"\\n\")+\r\nexpr ::= term ([-+] term)*\r\n\
+                term ::= [0-9]+ ws |\r\n  \"(\" expr \")\" # nested\r\nws ::= [ \\n]*";
+    for (grammar, valid, invalid) in [
+        (sums, &["(1 +2)= 3\n", "1=1\n\n2=2\n"][..], &["(1=1\n", "1=1"][..]),
+        (r#"root ::= "yes" | "no" |"#, &["yes", "no"], &["ye", "yesno"]),
+        (
+            r#"root ::= [a-c]* "a" my-Rule_2{2,3} [^\x41-Z\]]? my-Rule_2 ::= "\u00e9/" | ."#,
+            &["aaé/😀", "abc1"],
+            &["aa", "azzz]"],
+        ),
+        (r#"root ::= "ab"{2} ("@" | "\"\\"){1,}"#, &["abab@\"\\"], &["abb@", "abab"]),
+    ] {
+        let read =
+            |text: &str| held_turn("", &[text], &held_to(Constraint::gbnf(grammar))).map(|turn| turn.content);
+        valid.iter().for_each(|&text| assert_eq!(read(text).as_deref(), Some(text), "{grammar}"));
+        invalid.iter().for_each(|text| assert_eq!(read(text), None, "{grammar}"));
+    }
+    for (grammar, cause) in [
+        ("", "no rule `root`"),
+        ("root ::= other", "no rule `other`"),
+        ("root ::= a\na ::= (\"b\"", "line 2: a `(`"),
+        ("root ::= \"a", "ends too soon"),
+        ("root ::= . {1}+++++++++", "limit of 8"),
+        ("root ::= *", "before `*`"),
+        ("root ::= <[1]>", "tokens"),
+        (&format!("root ::= {}", "(".repeat(100_000)), "limit of 16384"),
+    ] {
+        let error = Constraint::gbnf(grammar).unwrap_err();
+        assert!(matches!(error, Error::InvalidArgument(_)) && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_constraint_goes_on_from_a_prefilled_answer() {
+    let model = babbler("<think>", "<think>");
+    let go_on = |start: &str, constraint| {
+        let (mut session, messages) = (model.session(), [Message::user("u"), Message::assistant(start)]);
+        session.chat(&messages, &held_to(constraint).seed(1))?.text()
+    };
+    assert_eq!(go_on("ye", Constraint::regex("yes|no")).unwrap(), "s");
+    assert_eq!(go_on("<think>Hm</think>\n\nn", Constraint::regex("yes|no")).unwrap(), "o");
+    assert_eq!(
+        go_on("{\"a\": \"x", Constraint::json_schema(r#"{"const": {"a": "xy"}}"#))
+            .unwrap()
+            .replace([' ', '\t', '\n'], ""),
+        "y\"}"
+    );
+    assert!(
+        go_on("maybe", Constraint::regex("yes|no")).unwrap_err().to_string().contains("does not start as")
+    );
+
+    let model = babbler(FORMS[1], "");
+    let options = GenerateOptions::new()
+        .tool(tool("order", true, &order()))
+        .tool_choice(ToolChoice::Named("order".into()));
+    for start in ["Let me see.", "So:\n<tool_call>\n<function=order>\n<parameter=name>\nAd"] {
+        let (mut session, messages) = (model.session(), [Message::user("u"), Message::assistant(start)]);
+        let mut reply =
+            session.chat(&messages, &options.clone().seed(1).temperature(100.0).top_k(0)).unwrap();
+        assert_eq!(reply.text().unwrap(), "");
+        assert_is_order(&reply.message().tool_calls[0].arguments);
     }
 }

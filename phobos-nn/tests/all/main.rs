@@ -27,6 +27,8 @@ mod small_cards;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod soak;
 mod split;
+#[cfg(target_os = "linux")]
+mod stacks;
 mod templates;
 mod textbook;
 mod tiny;

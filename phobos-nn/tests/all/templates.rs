@@ -81,7 +81,7 @@ fn options(variables: &Json) -> GenerateOptions {
     let tools = variables["tools"].as_array().into_iter().flatten();
     let options = tools
         .map(|tool| Tool::from_json(&tool.to_string()).unwrap())
-        .fold(GenerateOptions::new(), GenerateOptions::tool);
+        .fold(GenerateOptions::new().continue_final_message(false), GenerateOptions::tool);
     variables["enable_thinking"].as_bool().into_iter().fold(options, GenerateOptions::thinking)
 }
 
@@ -168,5 +168,27 @@ fn the_limits_on_a_template_leave_room_for_a_million_tokens() {
         let Some(model) = model_of(name) else { return };
         let text = render(&model, &messages, &options(&json!({"tools": tools()}))).unwrap();
         assert_eq!(text.matches("word").count(), 1_000_000, "{name}");
+    }
+}
+
+#[test]
+fn real_templates_leave_a_prefilled_turn_open() {
+    let mut thought = Message::assistant("");
+    thought.reasoning = "So, ".into();
+    let mut both = thought.clone();
+    both.content = "red, ".into();
+    for (name, last, end) in [
+        (QWEN35, Message::assistant("red, "), "assistant\n<think>\n\n</think>\n\nred, "),
+        (QWEN35, both.clone(), "assistant\n<think>\nSo,\n</think>\n\nred, "),
+        (QWEN35, thought.clone(), "assistant\n<think>\nSo, "),
+        (QWEN35, Message::assistant("<think>\nSo, "), "assistant\n<think>\nSo, "),
+        (TEMPLATES[2], Message::assistant("<think>\n\n</think>\n\n"), "assistant\n<think>\n\n</think>\n\n"),
+        (TEMPLATES[0], thought, "<|assistant|>\n<think>So, "),
+        (TEMPLATES[0], Message::assistant("red, "), "<|assistant|>\n<think></think>\nred, "),
+        (TEMPLATES[5], both, "assistant<|end_header_id|>\n\nred, "),
+    ] {
+        let Some(model) = model_of(name) else { return };
+        let text = render(&model, &[Message::user("u"), last], &GenerateOptions::new()).unwrap();
+        assert!(text.ends_with(end) && text.matches("assistant").count() == 1, "{name}: {text}");
     }
 }

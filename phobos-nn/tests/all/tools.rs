@@ -5,13 +5,14 @@ use std::task::Poll;
 
 use phobos_gguf::Writer;
 use phobos_nn::{
-    Error, Event, FinishReason, GenerateOptions, Message, Model, Session, Tool, ToolCall, ToolChoice,
+    AnswerToken, Error, Event, FinishReason, GenerateOptions, Message, Model, Session, Tool, ToolCall,
+    ToolChoice,
 };
 
 use crate::chat::with_template;
 use crate::cpu;
 use crate::parrot::{THINKS_AND_CALLS, parrot};
-use crate::tiny::{CHATML, END_OF_TURN, save};
+use crate::tiny::{BOS, CHATML, END_OF_TURN, FIRST_WORD, save};
 
 const ADD: &str = r#"{"name": "add", "parameters": {"properties": {"a": {"type": "string"}}}}"#;
 
@@ -152,4 +153,135 @@ fn a_reply_may_be_kept_to_one_call_or_to_none() {
     ] {
         assert!(prompt(options).unwrap_err().to_string().contains(cause));
     }
+}
+
+#[test]
+fn a_prefilled_turn_goes_on_in_its_thinking_its_answer_or_its_call() {
+    let mut thought = Message::assistant("");
+    thought.reasoning = "So".into();
+    let (open_call, rest_of_call) =
+        ("One.<tool_call>\n<function=add>\n<parameter=a>\n7", "1\n</parameter>\n</function>\n</tool_call>");
+    for (last, said, expected) in [
+        (thought, "\nyes</think>\nNo", ["\nyes", "No", ""]),
+        (Message::assistant("One "), "\n<think>", ["", "\n<think>", ""]),
+        (Message::assistant(open_call), rest_of_call, ["", "", r#"{"a":"71"}"#]),
+    ] {
+        let mut session = session_of(&parrot(&[said]));
+        let mut reply = session.chat(&[Message::user("u"), last], &with_add()).unwrap();
+        let turn = reply.text().map(|_| reply.message()).unwrap();
+        assert_eq!(
+            [&*turn.reasoning, &turn.content, turn.tool_calls.first().map_or("", |call| &call.arguments)],
+            expected
+        );
+    }
+}
+
+#[test]
+fn the_tokens_of_the_answer_line_up_with_its_text() {
+    let spelled = |tokens: &[&str], options: GenerateOptions| {
+        let mut session = session_of(&parrot(tokens));
+        let (mut reply, mut listed) =
+            (session.chat(&[Message::user("u")], &options.logprobs(0)).unwrap(), Vec::new());
+        while reply.next_event().is_some() {
+            assert!(reply.answer_tokens().starts_with(&listed));
+            listed = reply.answer_tokens().to_vec();
+        }
+        let spell = |token: &AnswerToken| {
+            assert_eq!(reply.logprobs()[token.index].token, FIRST_WORD + token.index as u32);
+            format!("{}:{}", token.index, &reply.message().content[token.bytes.clone()])
+        };
+        reply.answer_tokens().iter().map(spell).collect::<Vec<_>>()
+    };
+    assert_eq!(spelled(&["Hmm.", "\n</think>\n\n", "Yes."], GenerateOptions::new()), ["2:Yes."]);
+    assert_eq!(spelled(&THINKS_AND_CALLS, with_add()), ["1:One ", "2:moment."]);
+    assert_eq!(
+        spelled(&["</think>", "a", "bE", "ND", "c"], GenerateOptions::new().stop("END")),
+        ["1:a", "2:b"]
+    );
+}
+
+/// A parrot whose `tokens` are control tokens if they start with `<`.
+fn with_controls(tokens: &[&str]) -> Writer {
+    let is_control =
+        |id: u32| id.checked_sub(FIRST_WORD).map_or(id >= BOS, |word| tokens[word as usize].starts_with('<'));
+    let types: Vec<i32> =
+        (0..FIRST_WORD + tokens.len() as u32).map(|id| if is_control(id) { 3 } else { 1 }).collect();
+    let mut writer = parrot(tokens);
+    writer.set("tokenizer.ggml.token_type", types);
+    writer
+}
+
+#[test]
+fn a_hidden_marker_takes_no_room_and_may_be_part_of_a_stop_string() {
+    let mut session = session_of(&with_controls(&["<|role|>", "user", "\n"]));
+    let mut reply = session.complete("a", &GenerateOptions::new().logprobs(0)).unwrap();
+    assert_eq!(reply.text().unwrap(), "user\n");
+    assert!(
+        reply
+            .answer_tokens()
+            .iter()
+            .map(|token| (token.index, token.bytes.clone()))
+            .eq([(1, 0..4), (2, 4..5)])
+    );
+    for (stop, text, tokens) in [("<|role|>", "", 1), ("<|role|>user", "", 2), ("\n<|im_end|>", "user", 4)] {
+        let mut reply = session.complete("a", &GenerateOptions::new().stop(stop)).unwrap();
+        assert_eq!((reply.text().unwrap().as_str(), reply.usage().generated_tokens), (text, tokens));
+        assert_eq!(reply.finish_reason(), Some(FinishReason::Stop));
+    }
+}
+
+#[test]
+fn minicpms_tags_may_be_control_tokens_and_its_template_a_named_one() {
+    let tokens = [
+        "<function",
+        " name=\"add\">",
+        "<param",
+        " name=\"a\">",
+        "<![CDATA[",
+        "1 < 2\n]]>",
+        "</param>",
+        "</function>",
+    ];
+    let mut writer = with_controls(&tokens);
+    writer.set("tokenizer.chat_template", CHATML);
+    writer.set(
+        "tokenizer.chat_template.tool_use",
+        "{# <function name=<param name= #}{{ tools[0].function.name }}",
+    );
+    let (mut session, user) = (session_of(&writer), [Message::user("u")]);
+    for choice in [ToolChoice::Auto, ToolChoice::Required]
+        .into_iter()
+        .take(1 + usize::from(cfg!(feature = "constraints")))
+    {
+        let mut reply = session.chat(&user, &with_add().tool_choice(choice)).unwrap();
+        assert_eq!((reply.text().unwrap().as_str(), reply.usage().prompt_tokens), ("", "add".len()));
+        assert_eq!(reply.message().tool_calls[0].arguments, r#"{"a":"1 < 2\n"}"#);
+    }
+    assert_eq!(
+        session.model().chat_tokens(&user).unwrap(),
+        with_template(CHATML, false).chat_tokens(&user).unwrap()
+    );
+}
+
+#[test]
+fn calls_go_back_to_the_template_with_their_digits_and_in_its_shape() {
+    let (mut turn, arguments) =
+        (Message::assistant("Wait."), r#"{"a": 123456789012345678901234567890, "b": [1e400]}"#);
+    turn.tool_calls.push(ToolCall::new("1", "add", arguments));
+    let messages = [turn, Message::tool_result("1", "8")];
+    let prompt =
+        |model: &Model| model.detokenize(&model.chat_tokens_with(&messages, &with_add()).unwrap()).unwrap();
+    assert!(prompt(session_of(&parrot(&["a"])).model()).contains(arguments));
+    let turns = "{# tools <|observation|> #}{% for m in messages %}[{{ m.role }}:{{ m.metadata }}:{{ m.content }}]{% endfor %}";
+    assert_eq!(
+        prompt(&with_template(turns, false)),
+        format!("[assistant::Wait.][assistant:add:{arguments}][observation::8]")
+    );
+}
+
+#[test]
+fn a_reply_may_go_on_past_the_end_of_its_turn() {
+    let mut session = session_of(&parrot(&["a"]));
+    let mut reply = session.complete("u", &GenerateOptions::new().ignore_eos(true).max_tokens(6)).unwrap();
+    assert_eq!((reply.text().unwrap().as_str(), reply.finish_reason()), ("aaa", Some(FinishReason::Length)));
 }

@@ -1,8 +1,9 @@
 //! Values as Python writes them, where MiniJinja's own filters differ.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
+use std::sync::Arc;
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, Value};
 
 use super::guard::{MAX_DEPTH, MAX_TEXT_BYTES, too_much_text};
@@ -10,6 +11,28 @@ use super::invalid;
 use crate::chat::markers::ESCAPE;
 
 const MAX_JSON_INDENT: usize = 64;
+
+/// A JSON number that no integer or float of MiniJinja's holds, which is printed as it was written.
+#[derive(Debug)]
+struct Digits(String);
+
+impl Object for Digits {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// The value of a JSON number. As in Python, an integer keeps all its digits.
+pub(in crate::chat) fn number(text: &str) -> Value {
+    let float =
+        || text.parse().ok().filter(|float: &f64| float.is_finite() && text.contains(['.', 'e', 'E']));
+    let value = text.parse::<i128>().ok().map(Value::from).or_else(|| float().map(Value::from));
+    value.unwrap_or_else(|| Value::from_object(Digits(text.into())))
+}
 
 /// Python's `str`. It differs from MiniJinja's in giving very large and very small floats an exponent.
 pub(super) fn python_str(value: &Value) -> String {
@@ -59,6 +82,7 @@ impl Json {
             ValueKind::None => self.text.push_str("null"),
             ValueKind::Bool => write!(self.text, "{}", value.is_true())?,
             ValueKind::Number => self.text.push_str(&python_str(value)),
+            _ if let Some(Digits(digits)) = value.downcast_object_ref() => self.text.push_str(digits),
             ValueKind::String => self.string(&value.to_string())?,
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.collection(value, depth)?,
             kind => return Err(invalid(format!("tojson cannot write a value of type {kind}"))),

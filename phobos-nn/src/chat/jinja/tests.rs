@@ -1,7 +1,9 @@
+use std::thread;
+
 use super::*;
 
 fn render(source: &str) -> Result<String, Error> {
-    Template::parse(source)?.render(Value::from(()))
+    Template::parse(source).unwrap()?.render(Value::from(()))
 }
 
 #[test]
@@ -27,6 +29,12 @@ fn whitespace_and_generation_blocks_follow_transformers() {
     let source =
         "  {% if true %}\r\na\r\n  {%- generation %}\n{{ ' b '.strip() }}{% endgeneration %}{% endif %}\n";
     assert_eq!(render(source).unwrap(), "ab");
+}
+
+#[test]
+fn a_template_may_be_saved_by_any_editor() {
+    let source = "\u{FEFF}{#\u{A0}it's #}{{\u{A0}'a\u{A0}\\'}}'\u{2003}}}\u{A0}\r{%\u{A0}if\u{A0}true\u{A0}%}b{% endif %}\r\n";
+    assert_eq!(render(source).unwrap(), "a\u{A0}'}}\u{A0}\nb");
 }
 
 #[test]
@@ -103,7 +111,7 @@ fn no_template_takes_the_host_down() {
     ];
     let check = move || {
         for (source, cause) in cases {
-            let mut template = Template::parse(&source).unwrap();
+            let mut template = Template::parse(&source).unwrap().unwrap();
             // Less fuel gives the same refusals sooner.
             template.runtime.set_fuel(template.runtime.fuel().map(|fuel| fuel / 4));
             let error = template.render(Value::from(())).map(|text| text.len()).unwrap_err().to_string();

@@ -1,231 +1,18 @@
 //! Choosing the next token from its logits.
 
+mod options;
+mod settings;
+
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 
+pub use self::options::GenerateOptions;
+use self::settings::Penalties;
+pub(crate) use self::settings::Settings;
+use crate::Error;
 use crate::backend::{NO_TOKEN, greedy};
 use crate::constraint::Guide;
-use crate::error::require;
-use crate::{Constraint, Error, Result, Tool, ToolChoice};
-
-const MAX_LOGPROBS: usize = 256;
-const MAX_STOPS: usize = 256;
-const MAX_STOP_BYTES: usize = 1024;
-
-/// How a reply is sampled and when it ends. The call that starts the reply checks the values.
-///
-/// The steps apply in this order: penalties, the constraint, top-k, top-p, min-p, temperature.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct GenerateOptions {
-    temperature: f32,
-    top_k: usize,
-    top_p: f32,
-    min_p: f32,
-    repeat_penalty: f32,
-    frequency_penalty: f32,
-    presence_penalty: f32,
-    penalty_window: usize,
-    seed: Option<u64>,
-    logprobs: Option<usize>,
-    pub(crate) speculate: bool,
-    pub(crate) priority: i32,
-    pub(crate) max_tokens: usize,
-    pub(crate) stops: Vec<String>,
-    pub(crate) tools: Vec<Tool>,
-    pub(crate) tool_choice: ToolChoice,
-    pub(crate) parallel_calls: bool,
-    pub(crate) thinking: Option<bool>,
-    pub(crate) constraint: Option<Constraint>,
-    pub(crate) room_for_reply: Option<usize>,
-}
-
-impl Default for GenerateOptions {
-    fn default() -> Self {
-        GenerateOptions {
-            temperature: 0.8,
-            top_k: 40,
-            top_p: 0.95,
-            min_p: 0.05,
-            repeat_penalty: 1.0,
-            frequency_penalty: 0.0,
-            presence_penalty: 0.0,
-            penalty_window: 64,
-            seed: None,
-            logprobs: None,
-            speculate: false,
-            priority: 0,
-            max_tokens: usize::MAX,
-            stops: Vec::new(),
-            tools: Vec::new(),
-            tool_choice: ToolChoice::Auto,
-            parallel_calls: true,
-            thinking: None,
-            constraint: None,
-            room_for_reply: None,
-        }
-    }
-}
-
-impl GenerateOptions {
-    /// The defaults, which each setter names.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Divides the logits; 0 always takes the likeliest token. The default is 0.8.
-    pub fn temperature(mut self, temperature: f32) -> Self {
-        self.temperature = temperature;
-        self
-    }
-
-    /// Keeps the `k` likeliest tokens; 0 keeps all. The default is 40.
-    pub fn top_k(mut self, k: usize) -> Self {
-        self.top_k = k;
-        self
-    }
-
-    /// Keeps the fewest likeliest tokens whose probabilities sum to `p`; 1 keeps all. The default is 0.95.
-    pub fn top_p(mut self, p: f32) -> Self {
-        self.top_p = p;
-        self
-    }
-
-    /// Keeps the tokens at least `p` times as likely as the likeliest; 0 keeps all. The default is 0.05.
-    pub fn min_p(mut self, p: f32) -> Self {
-        self.min_p = p;
-        self
-    }
-
-    /// Divides a recent token's logit, or multiplies it if negative. The default, 1, changes nothing.
-    pub fn repeat_penalty(mut self, penalty: f32) -> Self {
-        self.repeat_penalty = penalty;
-        self
-    }
-
-    /// Subtracted from a recent token's logit for each time that it appeared. The default is 0.
-    pub fn frequency_penalty(mut self, penalty: f32) -> Self {
-        self.frequency_penalty = penalty;
-        self
-    }
-
-    /// Subtracted once from a recent token's logit. The default is 0.
-    pub fn presence_penalty(mut self, penalty: f32) -> Self {
-        self.presence_penalty = penalty;
-        self
-    }
-
-    /// How many of the last tokens, of prompt and reply alike, count as recent. The default is 64.
-    pub fn penalty_window(mut self, tokens: usize) -> Self {
-        self.penalty_window = tokens;
-        self
-    }
-
-    /// Makes sampling repeatable. By default every reply draws a new seed.
-    pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = Some(seed);
-        self
-    }
-
-    /// Notes each token's log-probability, and those of the `alternatives` likeliest tokens in its place, up
-    /// to 256, for [`Reply::logprobs`](crate::Reply::logprobs). Off by default.
-    pub fn logprobs(mut self, alternatives: usize) -> Self {
-        self.logprobs = Some(alternatives);
-        self
-    }
-
-    /// Where the reply repeats earlier text, checks up to seven guessed tokens in each pass. The reply is
-    /// the same, and comes sooner if it quotes or edits its prompt. Off by default.
-    pub fn speculate(mut self, enabled: bool) -> Self {
-        self.speculate = enabled;
-        self
-    }
-
-    /// A reply goes before those of a lower priority, for the device's time and for room in the KV cache, so that
-    /// a character's line overtakes a prompt that is read in the background. The default is 0.
-    pub fn priority(mut self, priority: i32) -> Self {
-        self.priority = priority;
-        self
-    }
-
-    /// Ends the reply after this many tokens; with 0 the model only reads the prompt. By default the
-    /// context is the limit.
-    pub fn max_tokens(mut self, tokens: usize) -> Self {
-        self.max_tokens = tokens;
-        self
-    }
-
-    /// Adds a string that ends the reply and is left out of it. There may be 256, of 1 to 1,024 bytes.
-    pub fn stop(mut self, text: impl Into<String>) -> Self {
-        self.stops.push(text.into());
-        self
-    }
-
-    /// Offers the model a tool in [`Session::chat`](crate::Session::chat). Call it once for each.
-    pub fn tool(mut self, tool: Tool) -> Self {
-        self.tools.push(tool);
-        self
-    }
-
-    /// Whether the model may, must or must not call a tool. The default is [`ToolChoice::Auto`].
-    pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
-        self.tool_choice = choice;
-        self
-    }
-
-    /// Whether a reply may go on after its first call to a tool, as it may by default.
-    pub fn parallel_calls(mut self, enabled: bool) -> Self {
-        self.parallel_calls = enabled;
-        self
-    }
-
-    /// Holds the answer to a form, which it has in full if the model itself ends the reply. Thinking stays
-    /// free, and the model may call a tool instead. It needs the `constraints` feature.
-    pub fn constraint(mut self, constraint: Constraint) -> Self {
-        self.constraint = Some(constraint);
-        self
-    }
-
-    /// In a chat, leaves out the oldest turns until the context has `room` for so many tokens of reply. System
-    /// messages and the last turn stay. By default, a conversation that does not fit is an error.
-    pub fn drop_oldest_turns(mut self, room: usize) -> Self {
-        self.room_for_reply = Some(room);
-        self
-    }
-
-    /// Asks the model to think before it answers in a chat, or not to. By default its template decides, and
-    /// a template with no such switch ignores this.
-    pub fn thinking(mut self, enabled: bool) -> Self {
-        self.thinking = Some(enabled);
-        self
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        for (name, value, range, wording) in [
-            ("the temperature", self.temperature, 0.0..=f32::MAX, "0 or more"),
-            ("top-p", self.top_p, 0.0..=1.0, "from 0 to 1"),
-            ("min-p", self.min_p, 0.0..=1.0, "from 0 to 1"),
-            ("the repeat penalty", self.repeat_penalty, 0.01..=100.0, "from 0.01 to 100"),
-            ("the frequency penalty", self.frequency_penalty, -100.0..=100.0, "from -100 to 100"),
-            ("the presence penalty", self.presence_penalty, -100.0..=100.0, "from -100 to 100"),
-        ] {
-            require(range.contains(&value), || format!("{name} must be {wording}, not {value}"))?;
-        }
-        require(self.logprobs.unwrap_or(0) <= MAX_LOGPROBS, || {
-            format!("log-probabilities may list at most {MAX_LOGPROBS} alternatives")
-        })?;
-        require(self.stops.len() <= MAX_STOPS, || format!("there may be at most {MAX_STOPS} stop strings"))?;
-        require(self.stops.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())), || {
-            format!("a stop string must be from 1 to {MAX_STOP_BYTES} bytes long")
-        })
-    }
-
-    fn penalizes(&self) -> bool {
-        self.penalty_window > 0
-            && (self.repeat_penalty, self.frequency_penalty, self.presence_penalty) != (1.0, 0.0, 0.0)
-    }
-}
 
 /// How likely the model found a token of its reply, before penalties, filters and temperature.
 #[derive(Clone, Debug, PartialEq)]
@@ -271,12 +58,11 @@ impl Dice {
     pub const GREEDY: Dice = Dice { draw: Draw::GREEDY, seed: 0 };
 
     pub fn new(options: &GenerateOptions) -> Dice {
-        let &GenerateOptions { temperature, top_k, top_p, min_p, seed, .. } = options;
-        if temperature == 0.0 || top_k == 1 {
+        let draw = options.settings.draw();
+        if draw.is_greedy() || draw.top_k == 1 {
             return Dice::GREEDY;
         }
-        let draw = Draw { temperature, top_k: top_k.try_into().unwrap_or(0), top_p, min_p, point: 0.0 };
-        Dice { draw, seed: seed.unwrap_or_else(|| RandomState::new().hash_one(0)) }
+        Dice { draw, seed: options.seed.unwrap_or_else(|| RandomState::new().hash_one(0)) }
     }
 
     /// SplitMix64, spelled out here so that a seed gives the same draws in every release.
@@ -365,9 +151,12 @@ impl Picker {
     }
 }
 
-/// Samples a reply that needs its logits on the host: for penalties, a grammar, or to note log-probabilities.
+/// Samples a reply that needs its logits on the host: for biases, penalties, a grammar, or to note log-probabilities.
 pub(crate) struct Sampler {
-    options: GenerateOptions,
+    biases: Vec<(u32, f32)>,
+    penalties: Option<Penalties>,
+    /// How many alternatives to note, if log-probabilities are wanted.
+    logprobs: Option<usize>,
     recent: VecDeque<u32>,
     guide: Option<Guide>,
     /// Why it gave [`NO_TOKEN`], unless the logits were the cause.
@@ -382,11 +171,16 @@ pub(crate) struct Sampler {
 impl Sampler {
     /// `None` if the device can sample this reply by itself.
     pub fn new(options: &GenerateOptions, prompt: &[u32], guide: Option<Guide>) -> Option<Sampler> {
-        (options.penalizes() || options.logprobs.is_some() || guide.is_some()).then(|| Sampler {
+        let (penalties, logprobs) = (options.settings.penalties(), options.logprobs);
+        let window = penalties.map_or(0, |penalties| penalties.window);
+        let changes_logits = !options.biases.is_empty() || penalties.is_some() || guide.is_some();
+        (changes_logits || logprobs.is_some()).then(|| Sampler {
             guide,
             failure: None,
-            options: options.clone(),
-            recent: prompt[prompt.len().saturating_sub(options.penalty_window)..].iter().copied().collect(),
+            biases: options.biases.clone(),
+            penalties,
+            logprobs,
+            recent: prompt[prompt.len().saturating_sub(window)..].iter().copied().collect(),
             noted: Vec::new(),
             sorted: Vec::new(),
             picker: Picker::default(),
@@ -395,9 +189,10 @@ impl Sampler {
 
     /// Chooses the reply's next token, and leaves `logits` penalised and masked.
     pub fn sample(&mut self, logits: &mut [f32], draw: Draw) -> u32 {
-        let plain = self.options.logprobs.map(|count| (count, logits.to_vec()));
-        if self.options.penalizes() {
-            self.penalize(logits);
+        let plain = self.logprobs.map(|count| (count, logits.to_vec()));
+        self.biases.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+        if let Some(penalties) = self.penalties {
+            self.penalize(logits, penalties);
         }
         let mut pick = |logits: &[f32]| self.picker.pick(logits, draw);
         let token = match &mut self.guide {
@@ -411,21 +206,20 @@ impl Sampler {
             self.note(&logits, token, count);
         }
         self.recent.push_back(token);
-        if self.recent.len() > self.options.penalty_window {
+        if self.recent.len() > self.penalties.map_or(0, |penalties| penalties.window) {
             self.recent.pop_front();
         }
         token
     }
 
-    fn penalize(&mut self, logits: &mut [f32]) {
-        let GenerateOptions { repeat_penalty, frequency_penalty, presence_penalty, .. } = self.options;
+    fn penalize(&mut self, logits: &mut [f32], Penalties { repeat, frequency, presence, .. }: Penalties) {
         self.sorted.clear();
         self.sorted.extend(&self.recent);
         self.sorted.sort_unstable();
         for run in self.sorted.chunk_by(|a, b| a == b) {
             let logit = &mut logits[run[0] as usize];
-            *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
-            *logit -= run.len() as f32 * frequency_penalty + presence_penalty;
+            *logit = if *logit > 0.0 { *logit / repeat } else { *logit * repeat };
+            *logit -= run.len() as f32 * frequency + presence;
         }
     }
 
@@ -516,6 +310,16 @@ mod tests {
     }
 
     #[test]
+    fn a_bias_moves_or_bans_a_token_and_an_entry_takes_only_what_it_holds() {
+        let options = unfiltered().logit_bias(0, f32::NEG_INFINITY).logit_bias(2, 1.5).logprobs(20);
+        let (mut sampler, mut logits) = (Sampler::new(&options, &[], None).unwrap(), vec![0.0; 5000]);
+        logits[..3].copy_from_slice(&[9.0, 2.0, 1.0]);
+        assert_eq!(sampler.sample(&mut logits, Draw::GREEDY), 2);
+        let alternatives = &sampler.noted[0].alternatives;
+        assert_eq!((alternatives[0].0, alternatives.capacity()), (0, 20));
+    }
+
+    #[test]
     fn a_seed_repeats_its_draws() {
         let draws = |options: GenerateOptions| {
             let dice = Dice::new(&options);
@@ -536,8 +340,10 @@ mod tests {
             (unfiltered().repeat_penalty(0.0), "repeat penalty"),
             (unfiltered().presence_penalty(f32::INFINITY), "presence penalty"),
             (unfiltered().stop(""), "stop string"),
+            (unfiltered().logit_bias(10, 1.0), "token 10"),
+            (unfiltered().logit_bias(1, f32::NAN), "logit bias"),
         ] {
-            assert!(options.check().unwrap_err().to_string().contains(name), "{name}");
+            assert!(options.check(10).unwrap_err().to_string().contains(name), "{name}");
         }
     }
 }
