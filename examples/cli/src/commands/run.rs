@@ -5,7 +5,7 @@ use clap::builder::BoolishValueParser;
 use phobos_nn::{Error, Event, FinishReason, GenerateOptions, Message, Reply, Session};
 
 use crate::files;
-use crate::options::{self, Loading, With};
+use crate::options::{self, Loading, With, parse_setting};
 use crate::prompt::Prompt;
 use crate::terminal::print;
 
@@ -22,6 +22,12 @@ pub struct Run {
     /// Whether the model thinks before it answers [default: as its template says]
     #[arg(long, value_name = "on|off", conflicts_with = "raw", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     thinking: Option<bool>,
+    /// How much it thinks: none, minimal, low, medium, high, xhigh or max [default: as its template says]
+    #[arg(long, value_name = "LEVEL", conflicts_with = "raw")]
+    reasoning_effort: Option<String>,
+    /// Set a variable of the chat template, to JSON or else to text; repeatable
+    #[arg(long, value_name = "NAME=VALUE", conflicts_with = "raw", value_parser = parse_setting)]
+    template_var: Vec<(String, String)>,
     #[command(flatten)]
     loading: Loading,
     #[command(flatten)]
@@ -87,13 +93,24 @@ impl Sampling {
 }
 
 impl Run {
+    fn generate_options(&self) -> GenerateOptions {
+        let options = self.template_var.iter().fold(self.sampling.options(), |options, (name, value)| {
+            let is_json = serde_json::from_str::<serde::de::IgnoredAny>(value).is_ok();
+            let json = if is_json { value.clone() } else { serde_json::json!(value).to_string() };
+            options.template_variable(name, &json)
+        });
+        options
+            .with(self.thinking, GenerateOptions::thinking)
+            .with(self.reasoning_effort.as_deref(), GenerateOptions::reasoning_effort)
+    }
+
     pub fn run(self) -> Result<()> {
         let options = self.loading.options()?;
         let prompt = self.prompt.read(self.raw)?;
         let mut conversation = Conversation {
             session: options::load(&self.loading.locate()?, options)?.session(),
+            options: self.generate_options(),
             messages: self.system.into_iter().map(Message::system).collect(),
-            options: self.sampling.options().with(self.thinking, GenerateOptions::thinking),
             raw: self.raw,
         };
         let Some(prompt) = prompt else { return conversation.chat() };

@@ -60,6 +60,30 @@ fn sampling_flags_reach_the_sampler() {
 }
 
 #[test]
+fn the_files_sampling_settings_apply_unless_a_flag_is_given() {
+    let home = Home::new();
+    let run = |flags: &str| {
+        home.phobos(&format!("run -m tiny.gguf --device cpu -t 1 -n 12 cat {flags}")).succeeds()
+    };
+    let (greedy, sampled) = (run("--temp 0"), run("--seed 1"));
+    assert_ne!(greedy, sampled);
+    edit_tiny(&home, |writer| writer.set("general.sampling.top_k", 1i32));
+    assert_eq!([run("--seed 1"), run("--seed 1 --top-k 40")], [greedy, sampled]);
+}
+
+#[test]
+fn flags_set_the_templates_variables() {
+    let home = Home::new();
+    let template = "{{ reasoning_effort }}|{{ day }}|{{ count + 1 }}|{{ messages[0].content }}";
+    edit_tiny(&home, |writer| writer.set("tokenizer.chat_template", template));
+    let flags =
+        ["--reasoning-effort", "low", "--template-var", "day=1 May", "--template-var", "count=2", "cat"];
+    let expected = home.phobos(GREEDY).args(["--raw", "low|1 May|3|cat"]).succeeds();
+    assert_eq!(home.phobos(GREEDY).args(flags).succeeds(), expected);
+    home.phobos(GREEDY).args(["--template-var", "messages=[]", "cat"]).is_refused(&["messages"]);
+}
+
+#[test]
 fn a_chat_keeps_its_history_until_cleared() {
     let home = Home::new();
     home.write("turns.txt", "\u{FEFF}one\r\n\r\ntwo\n/clear\none");
