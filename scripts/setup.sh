@@ -4,7 +4,7 @@
 #   scripts/setup.sh llvm     LLVM and MLIR 22 with a C++ compiler, to build (system packages)
 #   scripts/setup.sh ptxas    NVIDIA's assembler, for the tests (in target/tools)
 #   scripts/setup.sh python   the linters and the scripts' libraries (in target/tools)
-#   scripts/setup.sh clients  OpenAI's clients and a coding agent, for the server's tests (in target/tools)
+#   scripts/setup.sh clients  API clients and coding agents, for the server's tests (in target/tools)
 #   scripts/setup.sh nginx    nginx, to test its configuration (a system package)
 #   scripts/setup.sh browser  Chromium (a system package) and Playwright (in target/tools), for the visualizer's tests
 #   scripts/setup.sh zig      a linker that targets an older glibc, for packages (in target/tools)
@@ -98,7 +98,7 @@ for part; do
             say "installing with npm, into $TOOLS/node: examples/cli/tests/server/package.json"
             rm -rf $TOOLS/node{,.part} && mkdir $TOOLS/node.part
             cp examples/cli/tests/server/package{,-lock}.json $TOOLS/node.part
-            (cd $TOOLS/node.part && npm ci --ignore-scripts --omit optional --no-audit --no-fund --loglevel error >&2)
+            (cd $TOOLS/node.part && npm ci --ignore-scripts --no-audit --no-fund --loglevel error >&2)
             mv $TOOLS/node{.part,}
         fi
         ;;

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import resource
 import subprocess
 import time
 from pathlib import Path
@@ -14,11 +15,22 @@ import scripted
 
 ROOT = Path(__file__).parents[4]
 PHOBOS = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/phobos"
-CHAT = "/v1/chat/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+# It refuses every conversation, with a message that has what it was given.
+MIRROR = (
+    scripted.FORMS + "{{ raise_exception('<<' ~ {'messages': messages, 'tools': tools} | tojson ~ '>>') }}"
+)
 
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def asking(path, text="hi"):
+    """The least request for a route. The scripted model gives each the same answer."""
+    return {CHAT: {"messages": user(text)}, COMPLETIONS: {"prompt": text + "A"}, RESPONSES: {"input": text}}[
+        path
+    ]
 
 
 def wait_until(condition):
@@ -40,9 +52,11 @@ class Endpoint:
             _strict_response_validation=True,
         )
 
-    def open(self, path, body=None, method=None, **headers):
+    def open(self, path, body=None, method=None, source="127.0.0.1", **headers):
         """The response, with its body still to be read. Closing it hangs up."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection(
+            "127.0.0.1", self.port, timeout=120, source_address=(source, 0)
+        )
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
@@ -51,13 +65,39 @@ class Endpoint:
         connection.sock.close()
         return response
 
+    def answer(self, path, body, **headers):
+        with self.open(path, body, **headers) as response:
+            answer = json.load(response)
+        assert response.status == 200, answer
+        return answer
+
+    def text(self, path, **fields):
+        """The text of the answer to a route's least request with these fields."""
+        answer = self.answer(path, asking(path) | fields)
+        if path == RESPONSES:
+            return "".join(
+                item["content"][0]["text"] for item in answer["output"] if item["type"] == "message"
+            )
+        return answer["choices"][0]["message"]["content"] if path == CHAT else answer["choices"][0]["text"]
+
+    def events(self, path, body):
+        with self.open(path, body | {"stream": True}) as response:
+            assert response.status == 200, response.read()
+            return [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+
+    def shown(self, path, body):
+        """The messages and tools that the template gets, if that is MIRROR."""
+        message = self.refusal(path, body)[1]["message"]
+        assert "<<" in message, message
+        return json.loads(message[message.index("<<") + 2 : message.rindex(">>")])
+
     def refusal(self, path, body=None, **headers):
         with self.open(path, body, **headers) as response:
             return response.status, json.load(response)["error"]
 
 
 class Server(Endpoint):
-    def __init__(self, model, log, flags):
+    def __init__(self, model, log, flags, limits):
         self.log = log
         command = [
             PHOBOS,
@@ -73,14 +113,24 @@ class Server(Endpoint):
             *flags,
         ]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PHOBOS_")}
+
+        def limit():
+            for kind, most in limits.items():
+                resource.setrlimit(kind, (most, most))
+
         with open(log, "w") as file:
-            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
+            self.process = subprocess.Popen(
+                command, stdout=file, stderr=file, env=environment, preexec_fn=limit if limits else None
+            )
 
         def port():
             assert self.process.poll() is None, log.read_text()
             return re.search(r"127.0.0.1:(\d+)/v1", log.read_text())
 
         super().__init__(int(wait_until(port)[1]))
+
+    def memory_kib(self, name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
 
     def metric(self, name):
         with self.open("/metrics", Authorization="Bearer key") as response:
@@ -99,14 +149,28 @@ def model(tmp_path_factory):
 def serve(model, tmp_path):
     servers = []
 
-    def start(*flags):
-        servers.append(Server(model, tmp_path / f"{len(servers)}.log", flags))
+    def start(*flags, model=model, limits=None, **script):
+        """`script` has the arguments of `scripted.write`, for a model of the test's own."""
+        if script:
+            model = tmp_path / f"{len(servers)}.gguf"
+            scripted.write(model, **script)
+        servers.append(Server(model, tmp_path / f"{len(servers)}.log", flags, limits))
         return servers[-1]
 
     yield start
     for server in servers:
         server.process.kill()
         server.process.wait()
+
+
+@pytest.fixture(params=[CHAT, COMPLETIONS, RESPONSES])
+def route(request):
+    return request.param
+
+
+@pytest.fixture(params=[CHAT, RESPONSES])
+def chat_route(request):
+    return request.param
 
 
 @pytest.fixture

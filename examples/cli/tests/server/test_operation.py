@@ -8,9 +8,9 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from conftest import CHAT, PHOBOS, ROOT, Endpoint, user, wait_until
@@ -71,6 +71,25 @@ def test_prompts_are_recorded_on_request_and_never_logged(serve, model, tmp_path
     heading, line = map(json.loads, recording.read_text().splitlines())
     assert heading == {"format": "phobos-recording", "version": 1}
     assert line == {"path": CHAT, "body": body, "prompt_tokens": 25, "completion_tokens": 4}
+
+
+def test_a_recording_of_the_first_release_replays(server, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(ROOT / "benches"), *sys.path])
+    from agent.recording import Recording
+
+    requests = Recording.read(ROOT / "examples/cli/tests/server/recording-v1.jsonl").requests
+    assert len(requests) == 5 and len({request.path for request in requests}) == 3
+    for request in requests:
+        last = server.events(request.path, request.replayed(""))[-1]
+        usage = last.get("response", last)["usage"]
+        assert usage.get("completion_tokens", usage.get("output_tokens")) == request.completion_tokens
+        usage = server.answer(request.path, request.body | {"stream": False})["usage"]
+        assert usage["total_tokens"] == request.prompt_tokens + request.completion_tokens
+
+
+def test_a_refused_request_has_freed_its_place_before_its_answer(serve):
+    server = serve("--parallel", "1", "--queue", "0")
+    assert {status(server, CHAT, body) for body in [b"{", HI | {"n": 0}, HI | {"top_p": 2}] * 100} == {400}
 
 
 def test_the_queue_is_bounded_and_those_who_leave_give_up_their_places(serve):
@@ -157,9 +176,7 @@ def test_clients_that_come_and_go_leave_answers_whole_and_memory_flat(serve):
         with ThreadPoolExecutor(64) as pool:
             finished = sum(pool.map(client, range(64), [time.monotonic() + seconds] * 64))
         wait_until(lambda: server.metric("requests_running") == server.metric("kv_held_tokens") == 0)
-        resident = int(
-            re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]
-        )
+        resident = server.memory_kib("VmRSS")
         print(f"{finished} whole answers in {seconds} s, then {resident} KiB")
         return resident
 
@@ -168,7 +185,7 @@ def test_clients_that_come_and_go_leave_answers_whole_and_memory_flat(serve):
 
 
 @pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
-def test_nginx_pins_conversations_and_outlives_a_replica(serve, tmp_path):
+def test_nginx_pins_conversations_keeps_clients_apart_and_outlives_a_replica(serve, tmp_path):
     replicas = [serve(), serve()]
     with socket.create_server(("127.0.0.1", 0)) as unused:
         front = Endpoint(unused.getsockname()[1])
@@ -189,8 +206,16 @@ def test_nginx_pins_conversations_and_outlives_a_replica(serve, tmp_path):
             assert text_of(response) == "Hello world"
         return replicas[1].metric("requests_total") - before
 
+    def cached(source, **headers):
+        usage = front.answer(CHAT, {"messages": user("a" * 300)}, source=source, X_Session_Id="1", **headers)[
+            "usage"
+        ]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
     try:
         wait_until((tmp_path / "pid").exists)
+        assert cached("127.0.0.2") == 0 and cached("127.0.0.2") > 300
+        assert cached("127.0.0.3", X_Forwarded_For="127.0.0.2") == 0
         homes = list(map(served_by, range(24)))
         assert set(homes) == {0, 1} and homes == list(map(served_by, range(24)))
         replicas[0].process.kill()

@@ -128,7 +128,7 @@ def test_sampling_follows_the_request_and_else_the_flags(serve):
 
 def test_log_probabilities(server):
     entries = chat(server, logprobs=True, top_logprobs=2).choices[0].logprobs.content
-    assert [entry.token for entry in entries[:3]] == ["Hello", " wor", "ld"]
+    assert [entry.token for entry in entries] == ["Hello", " wor", "ld"]
     assert all(
         entry.logprob == entry.top_logprobs[0].logprob > -0.01 > entry.top_logprobs[1].logprob
         for entry in entries
@@ -148,7 +148,7 @@ def test_completions(server):
     ] * 2
     assert complete([1, ord("D")]).choices[0].text == "Done."
     assert complete("def ", suffix="():").choices[0].text == "middle"
-    assert complete("A", logprobs=1).choices[0].logprobs.text_offset[:3] == [0, 5, 9]
+    assert complete("A", logprobs=1).choices[0].logprobs.text_offset == [0, 5, 9]
     # The client's types lack the null `finish_reason` that OpenAI itself streams.
     server.client._strict_response_validation = False
     assert "".join(chunk.choices[0].text for chunk in complete("A", stream=True)) == "Hello world"
@@ -230,10 +230,10 @@ def test_a_refusal_names_its_field(server):
         (CHAT, {"messages": image}, "messages[0].content[0].type"),
         (CHAT, {"messages": [{"role": "robot"}]}, "messages[0].role"),
         (CHAT, {"messages": []}, "messages"),
-        (CHAT, {"logit_bias": {"1": 5}}, "logit_bias"),
+        (CHAT, {"logit_bias": {"9999": 5}}, "logit_bias.9999"),
         (CHAT, {"n": 0}, "n"),
         (CHAT, {"max_tokens": "many"}, "max_tokens"),
-        (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (CHAT, {"tools": [{"type": "computer"}]}, "tools[0].type"),
         (CHAT, {"tool_choice": "sometimes"}, "tool_choice"),
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
         ("/v1/completions", {"echo": True}, "echo"),

@@ -44,11 +44,6 @@ impl From<Error> for ApiError {
                     format!("chat template: {cause}"),
                 );
             }
-            Error::CacheFull { capacity, .. } => {
-                let message =
-                    format!("other requests hold the KV cache's {capacity} tokens; --sequences enlarges it");
-                return ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "cache_full", message);
-            }
             Error::OutOfDeviceMemory { .. } | Error::OutOfHostMemory { .. } => {
                 (StatusCode::SERVICE_UNAVAILABLE, "out_of_memory")
             }

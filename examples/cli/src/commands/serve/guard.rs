@@ -1,26 +1,54 @@
-//! Who may talk to the server.
+//! Who may talk to the server, and which requests may share what it keeps.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::ensure;
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use clap::builder::NonEmptyStringValueParser;
-use ring::digest::{SHA256, digest};
+use ring::digest::{Context, SHA256};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::error::ApiError;
+use crate::files;
+
+/// Where a proxy names the client that it speaks for.
+const FORWARDING_HEADERS: [&str; 3] = ["x-forwarded-for", "x-real-ip", "forwarded"];
+
+/// Requests share cached prefixes and stored responses only within one scope, which is a digest of their API key,
+/// their client's address and their `cache_salt`.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Scope([u8; 32]);
+
+impl Scope {
+    /// A scope that is apart from this one, and from those of all other `parts`.
+    pub fn narrowed(self, part: impl AsRef<[u8]>) -> Scope {
+        let mut digest = Context::new(&SHA256);
+        digest.update(&self.0);
+        digest.update(part.as_ref());
+        Scope(digest.finish().as_ref().try_into().expect("SHA-256 has 32 bytes"))
+    }
+
+    pub fn salt(&self) -> &[u8] {
+        &self.0
+    }
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Access")]
 pub struct Guard {
-    /// Require this bearer token, on all routes but /health
+    /// Require this bearer token, on all routes but /health; repeatable
     #[arg(long, value_name = "KEY", env = "PHOBOS_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
+    api_key: Vec<String>,
+    /// Take more such tokens from this file, one to a line
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
     /// Let web pages from this origin, such as http://localhost:3000, or * for all, use the server; repeatable
     #[arg(long, value_name = "ORIGIN")]
     cors: Vec<HeaderValue>,
@@ -29,14 +57,30 @@ pub struct Guard {
     allow_host: Vec<String>,
     #[arg(skip)]
     is_on_loopback: bool,
+    /// Digests, so that the time that a comparison takes says nothing of a key.
+    #[arg(skip)]
+    keys: Vec<Scope>,
 }
 
 impl Guard {
-    pub fn protect(mut self, router: Router, address: SocketAddr) -> Router {
+    /// Reads the keys, for a server that listens on `address`.
+    pub fn prepare(&mut self, address: SocketAddr) -> anyhow::Result<()> {
+        if let Some(path) = &self.api_key_file {
+            let (text, count) = (files::read_prompt(Some(path))?, self.api_key.len());
+            let keys = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+            self.api_key.extend(keys.map(String::from));
+            ensure!(self.api_key.len() > count, "{}: the file has no API key", path.display());
+        }
+        self.keys = self.api_key.iter().map(|key| Scope::default().narrowed(key)).collect();
         self.is_on_loopback = address.ip().to_canonical().is_loopback();
-        if !self.is_on_loopback && self.api_key.is_none() {
+        if !self.is_on_loopback && self.keys.is_empty() {
             log::warn!("anyone who can reach {address} may use the model: --api-key prevents that");
         }
+        Ok(())
+    }
+
+    /// Requests that pass have their [`Scope`] as an extension.
+    pub fn protect(self, router: Router) -> Router {
         let guard = Arc::new(self);
         let router = router.layer(middleware::from_fn_with_state(guard.clone(), check));
         if guard.cors.is_empty() {
@@ -64,27 +108,41 @@ impl Guard {
             || host.and_then(|host| Authority::try_from(host.as_bytes()).ok()).is_some_and(is_known)
     }
 
-    /// Compares digests, so that the time taken says nothing of the key.
-    fn allows_key(&self, authorization: Option<&HeaderValue>) -> bool {
-        let given = authorization.and_then(|value| value.to_str().ok()?.split_once(' '));
-        let given =
-            given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, key)| key);
-        let hash = |key: &str| digest(&SHA256, key.as_bytes());
-        self.api_key.as_ref().is_none_or(|key| hash(key).as_ref() == hash(given).as_ref())
+    /// `None` if the key is missing or wrong.
+    fn scope(&self, headers: &HeaderMap, peer: IpAddr) -> Option<Scope> {
+        let mut scope = Scope::default();
+        if !self.keys.is_empty() {
+            let (scheme, key) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+            let given = scope.narrowed(key);
+            scope = (scheme.eq_ignore_ascii_case("bearer") && self.keys.contains(&given)).then_some(given)?;
+        }
+        // These headers only divide the peer's own scope, so one that is forged reaches no other peer's.
+        let forwarded = FORWARDING_HEADERS.into_iter().flat_map(|name| {
+            headers.get_all(name).into_iter().map(move |value| [name.as_bytes(), value.as_bytes()])
+        });
+        Some(forwarded.flatten().fold(scope.narrowed(peer.to_canonical().to_string()), Scope::narrowed))
     }
 }
 
-async fn check(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Result<Response, ApiError> {
+async fn check(
+    State(guard): State<Arc<Guard>>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
     let headers = request.headers();
     let (status, code, message) = if !guard.allows_host(headers.get(header::HOST)) {
         (StatusCode::FORBIDDEN, "host_not_allowed", "this Host is not the server's: --allow-host adds one")
     } else if headers.get(header::ORIGIN).is_some_and(|origin| !guard.allows_origin(origin)) {
         // A browser sends some requests whether or not it will show the page their answers.
         (StatusCode::FORBIDDEN, "origin_not_allowed", "this Origin may not use the server: --cors adds one")
-    } else if request.uri().path() != "/health" && !guard.allows_key(headers.get(header::AUTHORIZATION)) {
-        (StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong")
-    } else {
+    } else if request.uri().path() == "/health" {
         return Ok(next.run(request).await);
+    } else if let Some(scope) = guard.scope(headers, peer.ip()) {
+        request.extensions_mut().insert(scope);
+        return Ok(next.run(request).await);
+    } else {
+        (StatusCode::UNAUTHORIZED, "invalid_api_key", "the API key is missing or wrong")
     };
     Err(ApiError::new(status, code, message))
 }

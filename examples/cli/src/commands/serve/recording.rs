@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
+use serde_json::value::RawValue;
 
+use super::json::{self, Extended};
 use super::worker::Tokens;
 
 const VERSION: u32 = 1;
@@ -30,16 +33,16 @@ impl Recording {
         Ok(recording)
     }
 
-    pub fn add(&self, route: &str, body: Value, tokens: Tokens) {
+    pub fn add(&self, route: &str, body: &RawValue, tokens: Tokens) {
         let Tokens { prompt, generated, .. } = tokens;
-        self.write(
-            json!({"path": route, "body": body, "prompt_tokens": prompt, "completion_tokens": generated}),
-        );
+        let counts = json!({"path": route, "prompt_tokens": prompt, "completion_tokens": generated});
+        self.write(Extended(counts, "body", body));
     }
 
-    fn write(&self, line: Value) {
+    fn write(&self, line: impl Serialize) {
+        let line = json::text(line) + "\n";
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(format!("{line}\n").as_bytes())) {
+        if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(line.as_bytes())) {
             log::warn!("the recording {} ends here: {error}", self.path.display());
             *file = None;
         }

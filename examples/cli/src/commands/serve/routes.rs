@@ -2,27 +2,24 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
+use axum::body::Body;
+use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::sse::{KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures_util::{StreamExt, stream};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::Server;
 use super::error::ApiError;
-use super::openai::{Chat, Completion, Dialect, Field, Responses};
-use super::worker::{self, Listener, Stop, Update};
-
-const MOST_BODY_BYTES: usize = 16 << 20;
-/// A request has its place in the queue while its body comes.
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
+use super::guard::Scope;
+use super::openai::{Chat, Completion, Dialect, Events, Field, Responses};
+use super::worker::{self, Job, Listener, Stop, Update};
+use super::{Server, body, json};
 
 type Shared = State<Arc<Server>>;
 
@@ -49,7 +46,6 @@ pub fn router(server: Arc<Server>) -> Router {
             "invalid_method",
             "the route takes another method",
         ))
-        .layer(DefaultBodyLimit::max(MOST_BODY_BYTES))
         .with_state(server)
 }
 
@@ -72,14 +68,22 @@ fn lost() -> ApiError {
     ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", "the request's thread has failed")
 }
 
-async fn answer<D: Dialect>(State(server): Shared, request: Request) -> Result<Response, ApiError> {
-    let (mut dialect, streams, mut listener) = start::<D>(&server, request).await?;
+async fn answer<D: Dialect>(
+    State(server): Shared,
+    Extension(client): Extension<Scope>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let (mut dialect, streams, mut listener) = start::<D>(&server, client, body).await?;
     if !streams {
         loop {
             match listener.next().await.ok_or_else(lost)? {
                 Update::Failed(error) => return Err(error),
-                Update::Ended(tokens) => return Ok(Json(dialect.whole(tokens)).into_response()),
-                update => dialect.tell(update, &mut Vec::new()),
+                Update::Ended(tokens) => {
+                    return Ok(
+                        ([(header::CONTENT_TYPE, "application/json")], dialect.whole(tokens)).into_response()
+                    );
+                }
+                update => dialect.tell(update, &mut Events::new(false)),
             }
         }
     }
@@ -90,9 +94,9 @@ async fn answer<D: Dialect>(State(server): Shared, request: Request) -> Result<R
     };
     let updates = stream::iter([first]).chain(listener);
     let events = updates.flat_map(move |update| {
-        let mut events = Vec::new();
+        let mut events = Events::new(true);
         dialect.tell(update, &mut events);
-        stream::iter(events).map(Ok::<_, Infallible>)
+        stream::iter(events.list).map(Ok::<_, Infallible>)
     });
     let events = Sse::new(events).keep_alive(KeepAlive::new().interval(server.keep_alive));
     // nginx would hold the events back.
@@ -100,34 +104,37 @@ async fn answer<D: Dialect>(State(server): Shared, request: Request) -> Result<R
 }
 
 /// Reads a request and sets it to work. Returns how to answer it, and whether in a stream.
-async fn start<D: Dialect>(server: &Arc<Server>, request: Request) -> Result<(D, bool, Listener), ApiError> {
+async fn start<D: Dialect>(
+    server: &Arc<Server>,
+    client: Scope,
+    body: Body,
+) -> Result<(D, bool, Listener), ApiError> {
     let entry = server.activity.enter(D::ROUTE);
     let full = |_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", "the server's queue is full");
     let place =
         server.places.clone().try_acquire_owned().map_err(full).inspect_err(|error| entry.fail(error))?;
-    let body = read_body(request).await.inspect_err(|error| entry.fail(error))?;
+    let body::Body { bytes, held, parsing } =
+        server.bodies.read(body).await.inspect_err(|error| entry.fail(error))?;
 
     let ((worker, listener), (read, reading), server) =
         (worker::channel(), oneshot::channel(), server.clone());
     tokio::task::spawn_blocking(move || {
-        let (body, job) = match parse::<D>(&body, &server) {
-            Ok((body, job, dialect, streams)) => {
-                read.send(Ok((dialect, streams))).map(|()| (body, job)).ok()?
-            }
+        // A request gives up its place before its answer ends, so that its client's next one finds the place free.
+        let Parsed { job, dialect, streams, recorded } = match parse::<D>(bytes, &server, client) {
+            Ok(parsed) => parsed,
             Err(error) => {
                 entry.fail(&error);
+                drop((entry, place, held, parsing));
                 return read.send(Err(error)).ok();
             }
         };
-        let body = server.recording.is_some().then_some(body);
-        let last = match worker.run(&server, &job, &entry) {
+        read.send(Ok((dialect, streams))).ok()?;
+        let last = match worker.run(&server, &job, &entry, parsing) {
             Ok(tokens) => {
                 entry.succeed();
-                server
-                    .recording
-                    .iter()
-                    .zip(body)
-                    .for_each(|(recording, body)| recording.add(D::ROUTE, body, tokens));
+                if let (Some(recording), Some(body)) = (&server.recording, recorded) {
+                    recording.add(D::ROUTE, &body, tokens);
+                }
                 Update::Ended(tokens)
             }
             Err(Stop::Failed(error)) => {
@@ -136,41 +143,26 @@ async fn start<D: Dialect>(server: &Arc<Server>, request: Request) -> Result<(D,
             }
             Err(Stop::ClientLeft) => return None,
         };
-        // First, so that a client's next request finds the place free.
-        drop((entry, place));
+        drop((entry, place, held));
         worker.send(last).ok()
     });
     let (dialect, streams) = reading.await.map_err(|_| lost())??;
     Ok((dialect, streams, listener))
 }
 
-async fn read_body(request: Request) -> Result<Bytes, ApiError> {
-    match tokio::time::timeout(BODY_PATIENCE, Bytes::from_request(request, &())).await {
-        Ok(Ok(body)) => Ok(body),
-        Ok(Err(refusal)) if refusal.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            let message = format!("a request may have at most {} MiB", MOST_BODY_BYTES >> 20);
-            Err(ApiError::new(refusal.status(), "request_too_large", message))
-        }
-        Ok(Err(refusal)) => Err(ApiError::new(refusal.status(), "invalid_body", refusal.body_text())),
-        Err(_) => {
-            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the request's body did not come"))
-        }
-    }
+struct Parsed<D> {
+    job: Job,
+    dialect: D,
+    streams: bool,
+    /// The body, if the server records.
+    recorded: Option<Box<RawValue>>,
 }
 
-fn parse<D: Dialect>(body: &[u8], server: &Server) -> Result<(Value, worker::Job, D, bool), ApiError> {
-    // A file that curl sends may start with a byte order mark.
-    let body = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body));
-    let invalid = |cause: String| {
-        ApiError::new(
-            StatusCode::BAD_REQUEST,
-            "invalid_json",
-            format!("the body must be a JSON object: {cause}"),
-        )
-    };
-    let body = Value::Object(body.map_err(|error| invalid(error.to_string()))?);
+fn parse<D: Dialect>(bytes: Vec<u8>, server: &Arc<Server>, client: Scope) -> Result<Parsed<D>, ApiError> {
+    let mut body = body::parse(bytes, server.model.info().context)?;
     let request = Field::root(&body);
-    let (streams, (job, dialect)) =
-        (request.get("stream").optional()?.unwrap_or(false), D::read(&request, server)?);
-    Ok((body, job, dialect, streams))
+    let streams = request.get("stream").optional()?.unwrap_or(false);
+    let scope = client.narrowed(request.get("cache_salt").optional()?.unwrap_or(""));
+    let (job, dialect) = D::read(&mut body, server, scope)?;
+    Ok(Parsed { job, dialect, streams, recorded: server.recording.is_some().then(|| json::raw(body)) })
 }

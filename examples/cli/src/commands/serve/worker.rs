@@ -8,18 +8,19 @@ use std::time::Duration;
 use futures_util::Stream;
 use phobos_nn::{Canceller, Event, FinishReason, GenerateOptions, Logprobs, Message, Reply, Session};
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::Server;
 use super::activity::Entry;
 use super::error::ApiError;
+use super::guard::Scope;
 use crate::options::With;
 
 pub enum Prompt {
     Chat(Vec<Message>),
     Text(String),
     Tokens(Vec<u32>),
-    Infill { prefix: String, suffix: String },
+    Infill { prefix: String, suffix: Arc<str> },
 }
 
 /// What a request asks for, in any dialect.
@@ -29,6 +30,24 @@ pub struct Job {
     pub choices: usize,
     pub options: GenerateOptions,
     pub seed: Option<u64>,
+    /// Where its prefixes are shared.
+    pub scope: Scope,
+    pub shows_reasoning: bool,
+}
+
+impl Job {
+    fn session(&self, server: &Server) -> Session {
+        let mut session = server.model.session();
+        session.set_cache_salt(self.scope.salt());
+        session
+    }
+}
+
+/// A token of the answer, with its log-probability.
+pub struct Scored {
+    /// Its part of the answer, which may cut a character.
+    pub bytes: Box<[u8]>,
+    pub logprobs: Logprobs,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -46,9 +65,9 @@ pub struct Tokens {
 pub enum Update {
     /// The request is valid. This comes first, unless it fails.
     Accepted,
-    /// With the log-probabilities of the tokens since the last.
-    Piece(Event, Vec<Logprobs>),
-    ChoiceEnded(FinishReason, Vec<Logprobs>),
+    /// With the answer's tokens since the last update, if log-probabilities are wanted.
+    Piece(Event, Vec<Scored>),
+    ChoiceEnded(FinishReason, Vec<Scored>),
     Ended(Tokens),
     Failed(ApiError),
 }
@@ -114,18 +133,25 @@ impl Worker {
         self.updates.send(update).map_err(|_| Stop::ClientLeft)
     }
 
-    /// Sends every update but the last.
-    pub fn run(&self, server: &Server, job: &Job, entry: &Entry) -> Result<Tokens, Stop> {
+    /// Sends every update but the last. It keeps the `parsing` permit until it has checked the prompts.
+    pub fn run(
+        &self,
+        server: &Server,
+        job: &Job,
+        entry: &Entry,
+        parsing: OwnedSemaphorePermit,
+    ) -> Result<Tokens, Stop> {
+        let mut parsing = Some(parsing);
+        let mut accept = || parsing.take().map_or(Ok(()), |_| self.send(Update::Accepted));
         let turn = server.turns.try_acquire().ok();
         // A refusal must come before the stream does. What has to wait holds no part of the cache meanwhile.
-        let is_checked_first = turn.is_none() || job.prompts.len() > 1;
-        if is_checked_first {
-            let mut trial = server.model.session();
+        if turn.is_none() || job.prompts.len() > 1 {
+            let mut trial = job.session(server);
             let checked =
                 job.prompts.iter().try_for_each(|prompt| prompt.start(&mut trial, &job.options).map(drop));
             trial.clear();
             checked?;
-            self.send(Update::Accepted)?;
+            accept()?;
         }
         let wait = async {
             tokio::select! {
@@ -136,17 +162,15 @@ impl Worker {
         let _turn = turn.or_else(|| Handle::current().block_on(wait)).ok_or(Stop::ClientLeft)?;
 
         let mut total = Tokens::default();
-        for (index, (prompt, choice)) in
-            job.prompts.iter().flat_map(|it| (0..job.choices).map(move |choice| (it, choice))).enumerate()
+        for (prompt, choice) in
+            job.prompts.iter().flat_map(|it| (0..job.choices).map(move |choice| (it, choice)))
         {
-            let mut session = server.model.session();
+            let mut session = job.session(server);
             *self.canceller.lock().unwrap_or_else(PoisonError::into_inner) = Some(session.canceller());
             let seed = job.seed.map(|seed| seed.wrapping_add(choice as u64));
             let mut reply =
                 prompt.start(&mut session, &job.options.clone().with(seed, GenerateOptions::seed))?;
-            if index == 0 && !is_checked_first {
-                self.send(Update::Accepted)?;
-            }
+            accept()?;
             if self.updates.is_closed() {
                 return Err(Stop::ClientLeft);
             }
@@ -155,29 +179,33 @@ impl Worker {
                 total.cached += reply.usage().cached_tokens;
             }
             entry.update(total);
-            self.pull(&mut reply, &mut total, entry)?;
+            self.pull(&mut reply, job, &mut total, entry)?;
         }
         Ok(total)
     }
 
-    fn pull(&self, reply: &mut Reply, total: &mut Tokens, entry: &Entry) -> Result<(), Stop> {
+    fn pull(&self, reply: &mut Reply, job: &Job, total: &mut Tokens, entry: &Entry) -> Result<(), Stop> {
         let (before, mut told) = (*total, 0);
         loop {
             let event = reply.next_event().transpose()?;
             total.generated = before.generated + reply.usage().generated_tokens;
             total.writing = before.writing + reply.writing_time();
             entry.update(*total);
-            let logprobs = reply.logprobs()[told..].to_vec();
-            told += logprobs.len();
-            match (event, reply.finish_reason()) {
-                (Some(event), _) => {
-                    if let Event::Reasoning(_) = event {
-                        total.reasoning = before.reasoning + reply.usage().generated_tokens;
-                    }
-                    self.send(Update::Piece(event, logprobs))?;
+            if let Some(Event::Reasoning(_)) = event {
+                total.reasoning = before.reasoning + reply.usage().generated_tokens;
+                if !job.shows_reasoning {
+                    continue;
                 }
+            }
+            let scored = Vec::from_iter(reply.answer_tokens()[told..].iter().map(|token| Scored {
+                bytes: reply.message().content.as_bytes()[token.bytes.clone()].into(),
+                logprobs: reply.logprobs()[token.index].clone(),
+            }));
+            told += scored.len();
+            match (event, reply.finish_reason()) {
+                (Some(event), _) => self.send(Update::Piece(event, scored))?,
                 (None, None | Some(FinishReason::Cancelled)) => return Err(Stop::ClientLeft),
-                (None, Some(reason)) => return self.send(Update::ChoiceEnded(reason, logprobs)),
+                (None, Some(reason)) => return self.send(Update::ChoiceEnded(reason, scored)),
             }
         }
     }

@@ -1,162 +1,183 @@
 //! `/v1/chat/completions`.
 
-use axum::response::sse;
-use phobos_nn::{Event, GenerateOptions, Logprobs, Message, Model, ToolCall};
+use std::sync::Arc;
+
+use axum::body::Body;
+use phobos_nn::{Event, GenerateOptions, Message, Model, ToolCall};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::settings::{self, MOST_ALTERNATIVES};
-use super::{Dialect, Envelope, Field, Result, Server, finish_reason};
-use crate::commands::serve::worker::{Job, Prompt, Tokens, Update};
+use super::tools::{self, Kind, Offered, Tools};
+use super::{
+    Dialect, Envelope, Events, Field, Result, Scope, Server, constraint, finish_reason, logprobs_json,
+    sampling, template,
+};
+use crate::commands::serve::json::{self, Extended};
+use crate::commands::serve::worker::{Job, Prompt, Scored, Tokens, Update};
 use crate::options::With;
 
 const CHUNK: &str = "chat.completion.chunk";
 
 pub struct Chat {
     envelope: Envelope,
+    tools: Offered,
     /// If log-probabilities are wanted, what spells their tokens.
     speller: Option<Model>,
-    ended: Vec<Value>,
-    /// Of the present choice.
-    turn: Option<Message>,
-    logprobs: Vec<Value>,
+    /// The last is the present one, unless it has finished.
+    choices: Vec<Choice>,
+}
+
+#[derive(Default)]
+struct Choice {
+    content: String,
+    reasoning: String,
+    calls: Vec<Value>,
+    /// Kept only for an answer that is not streamed.
+    scored: Vec<Scored>,
+    finish: Option<&'static str>,
 }
 
 fn read_message(field: Field) -> Result<Message> {
-    let mut message = Message::new(settings::role(&field.get("role"))?, field.get("content").text()?);
-    message.reasoning = field.get("reasoning_content").or(field.get("reasoning")).text()?;
+    field.get("function_call").forbid()?;
+    field.get("audio").forbid()?;
+    let content = field.get("content").or(field.get("refusal")).text()?;
+    let mut message = Message::new(template::role(&field.get("role"))?, content);
+    message.reasoning = field.any(&["reasoning_content", "reasoning"]).text()?;
+    message.name = field.get("name").optional()?;
     message.tool_call_id = field.get("tool_call_id").optional()?;
     for call in field.get("tool_calls").items()? {
-        let (id, function) = (call.get("id").text()?, call.get("function"));
-        let arguments = function.get("arguments").value;
-        let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), String::from);
-        message.tool_calls.push(ToolCall::new(id, function.get("name").required::<&str>()?, arguments));
+        let (function, custom) = (call.get("function"), call.get("custom"));
+        let arguments = match custom.value {
+            Value::Null => tools::arguments(&function.get("arguments")),
+            _ => tools::custom_arguments(&custom.get("input"))?,
+        };
+        let name: &str = function.or(custom).get("name").required()?;
+        message.tool_calls.push(ToolCall::new(call.get("id").text()?, name, arguments));
     }
     Ok(message)
 }
 
-fn call_json(call: &ToolCall) -> Value {
-    json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
-}
-
-/// Responses have the same form.
-pub fn logprobs_json(model: &Model, logprobs: &[Logprobs]) -> Vec<Value> {
-    let token = |token, logprob: f32| {
-        let bytes = model.token_bytes(token);
-        // JSON has no infinity.
-        json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob.max(-9999.0), "bytes": bytes})
-    };
-    let entry = |entry: &Logprobs| {
-        let mut chosen = token(entry.token, entry.logprob);
-        chosen["top_logprobs"] =
-            entry.alternatives.iter().map(|&(other, logprob)| token(other, logprob)).collect();
-        chosen
-    };
-    logprobs.iter().map(entry).collect()
+/// A choice with these `members`, and with the log-probabilities of `scored` if there is a `speller`.
+fn choice_json<'a>(members: Value, speller: Option<&'a Model>, scored: &'a [Scored]) -> impl Serialize {
+    let logprobs =
+        speller.map(|model| Extended(json!({"refusal": null}), "content", logprobs_json(model, scored)));
+    Extended(members, "logprobs", logprobs)
 }
 
 impl Chat {
-    /// A chunk of the present choice, which is opened first if need be.
-    fn send(
-        &mut self,
-        delta: Value,
-        logprobs: &[Logprobs],
-        finish: Option<&str>,
-        events: &mut Vec<sse::Event>,
-    ) {
-        self.open(events);
-        let logprobs = self.speller.as_ref().map(|model| logprobs_json(model, logprobs));
-        self.logprobs.extend(logprobs.iter().flatten().cloned());
-        let logprobs = logprobs.map(|content| json!({"content": content}));
-        let choice =
-            json!({"index": self.ended.len(), "delta": delta, "logprobs": logprobs, "finish_reason": finish});
-        events.push(self.envelope.chunk(CHUNK, choice));
+    fn call_json(&self, call: &ToolCall) -> Value {
+        let is_custom = self.tools.find(call).is_some_and(|tool| tool.kind == Kind::Custom);
+        match is_custom.then(|| tools::custom_input(call)).flatten() {
+            Some(input) => {
+                json!({"id": call.id, "type": "custom", "custom": {"name": call.name, "input": input}})
+            }
+            None => {
+                json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}})
+            }
+        }
     }
 
-    fn open(&mut self, events: &mut Vec<sse::Event>) -> &mut Message {
-        self.turn.get_or_insert_with(|| {
+    /// The present choice, which is opened first if need be.
+    fn open(&mut self, events: &mut Events) -> &mut Choice {
+        if self.choices.last().is_none_or(|choice| choice.finish.is_some()) {
             let delta = json!({"role": "assistant", "content": ""});
-            let choice =
-                json!({"index": self.ended.len(), "delta": delta, "logprobs": null, "finish_reason": null});
-            events.push(self.envelope.chunk(CHUNK, choice));
-            Message::assistant("")
-        })
+            let members = json!({"index": self.choices.len(), "delta": delta, "finish_reason": null});
+            self.envelope.chunk(CHUNK, choice_json(members, None, &[]), events);
+            self.choices.push(Choice::default());
+        }
+        self.choices.last_mut().expect("there is one by now")
     }
 
-    fn close(&mut self, finish: &str) {
-        let Some(Message { content, reasoning, tool_calls, .. }) = self.turn.take() else { return };
-        let content = Some(content).filter(|content| !content.is_empty() || tool_calls.is_empty());
-        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
-        if !reasoning.is_empty() {
-            message["reasoning_content"] = reasoning.into();
+    /// A chunk of the present choice, which is open.
+    fn send(&mut self, delta: Value, scored: Vec<Scored>, events: &mut Events) {
+        let index = self.choices.len() - 1;
+        if !events.is_streamed {
+            return self.choices[index].scored.extend(scored);
         }
-        if !tool_calls.is_empty() {
-            message["tool_calls"] = tool_calls.iter().map(call_json).collect();
-        }
-        let logprobs = self.speller.as_ref().map(|_| json!({"content": std::mem::take(&mut self.logprobs)}));
-        self.ended.push(json!({"index": self.ended.len(), "message": message, "logprobs": logprobs, "finish_reason": finish}));
+        let members = json!({"index": index, "delta": delta, "finish_reason": self.choices[index].finish});
+        self.envelope.chunk(CHUNK, choice_json(members, self.speller.as_ref(), &scored), events);
     }
 }
 
 impl Dialect for Chat {
     const ROUTE: &'static str = "/v1/chat/completions";
 
-    fn read(request: &Field, server: &Server) -> Result<(Job, Chat)> {
-        request.get("functions").only(json!([]))?;
-        request.get("modalities").only(json!(["text"]))?;
+    fn read(body: &mut Value, server: &Arc<Server>, scope: Scope) -> Result<(Job, Chat)> {
+        let request = &Field::root(body);
+        for of_other_routes in ["instructions", "previous_response_id", "suffix"] {
+            request.get(of_other_routes).forbid()?;
+        }
         let messages = request.get("messages").items()?.map(read_message).collect::<Result<Vec<_>>>()?;
         if messages.is_empty() {
             return Err(request.get("messages").invalid("it needs at least one message"));
         }
-        let most_tokens = request.get("max_completion_tokens").or(request.get("max_tokens"));
-        let mut job = settings::job(request, server, vec![Prompt::Chat(messages)], most_tokens)?;
-        let alternatives = request.get("top_logprobs").number_up_to(0, MOST_ALTERNATIVES)?.unwrap_or(0);
-        let logprobs = request.get("logprobs").optional()?.unwrap_or(false).then_some(alternatives);
-        job.options = settings::of_chat(
-            job.options,
-            request,
-            request.get("reasoning_effort"),
-            request.get("response_format"),
-        )?
-        .with(logprobs, GenerateOptions::logprobs);
-        let (envelope, speller) =
-            (Envelope::read(request, server, "chatcmpl-")?, logprobs.map(|_| server.model.clone()));
-        Ok((job, Chat { envelope, speller, ended: Vec::new(), turn: None, logprobs: Vec::new() }))
+        let mut job = sampling::job(request, server, scope, vec![Prompt::Chat(messages)])?;
+        let format = request.get("response_format").or(request.get("text").get("format"));
+        let options = template::read(job.options, request, template::effort(request))?
+            .with(constraint::read(request, format)?, GenerateOptions::constraint);
+        let mut tools = Tools::default();
+        tools.add(&request.get("tools"))?;
+        let (options, tools) = tools.offer(options, request)?;
+        job.options = options;
+        let speller = sampling::alternatives(request)?.map(|_| server.model.clone());
+        Ok((
+            job,
+            Chat {
+                envelope: Envelope::read(request, server, "chatcmpl-")?,
+                tools,
+                speller,
+                choices: Vec::new(),
+            },
+        ))
     }
 
-    fn tell(&mut self, update: Update, events: &mut Vec<sse::Event>) {
+    fn tell(&mut self, update: Update, events: &mut Events) {
         match update {
             Update::Accepted => _ = self.open(events),
-            Update::Piece(event, logprobs) => {
-                let turn = self.open(events);
+            Update::Piece(event, scored) => {
                 let delta = match event {
                     Event::Text(text) => {
-                        turn.content += &text;
+                        self.open(events).content += &text;
                         json!({"content": text})
                     }
                     Event::Reasoning(text) => {
-                        turn.reasoning += &text;
+                        self.open(events).reasoning += &text;
                         json!({"reasoning_content": text})
                     }
                     Event::ToolCall(call) => {
-                        let mut delta = call_json(&call);
-                        delta["index"] = turn.tool_calls.len().into();
-                        turn.tool_calls.push(call);
+                        let mut delta = self.call_json(&call);
+                        let calls = &mut self.open(events).calls;
+                        calls.push(delta.clone());
+                        delta["index"] = (calls.len() - 1).into();
                         json!({"tool_calls": [delta]})
                     }
-                    _ => json!({}),
+                    _ => return,
                 };
-                self.send(delta, &logprobs, None, events);
+                self.send(delta, scored, events);
             }
-            Update::ChoiceEnded(reason, logprobs) => {
-                self.send(json!({}), &logprobs, Some(finish_reason(reason)), events);
-                self.close(finish_reason(reason));
+            Update::ChoiceEnded(reason, scored) => {
+                self.open(events).finish = Some(finish_reason(reason));
+                self.send(json!({}), scored, events);
             }
             Update::Ended(tokens) => self.envelope.end(CHUNK, Ok(tokens), events),
             Update::Failed(error) => self.envelope.end(CHUNK, Err(error), events),
         }
     }
 
-    fn whole(self, tokens: Tokens) -> Value {
-        self.envelope.around("chat.completion", self.ended, Some(tokens))
+    fn whole(self, tokens: Tokens) -> Body {
+        let Chat { envelope, speller, choices, .. } = self;
+        let write = move |(index, Choice { content, reasoning, calls, scored, finish })| {
+            let content = Some(content).filter(|content: &String| !content.is_empty() || calls.is_empty());
+            let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+            if !reasoning.is_empty() {
+                message["reasoning_content"] = reasoning.into();
+            }
+            if !calls.is_empty() {
+                message["tool_calls"] = calls.into();
+            }
+            let members = json!({"index": index, "message": message, "finish_reason": finish});
+            json::text(choice_json(members, speller.as_ref(), &scored))
+        };
+        envelope.whole("chat.completion", choices.into_iter().enumerate().map(write), tokens)
     }
 }

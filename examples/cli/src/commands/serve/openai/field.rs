@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use axum::http::StatusCode;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{ApiError, Result};
 
@@ -30,6 +30,16 @@ impl<'a> Field<'a> {
         if self.value.is_null() && !other.value.is_null() { other } else { self }
     }
 
+    /// The member with the first of these `names` that is there.
+    pub fn any(&self, names: &[&str]) -> Field<'a> {
+        self.get(names.iter().find(|&&name| !self.value[name].is_null()).unwrap_or(&names[0]))
+    }
+
+    /// Chats wrap a tool's function, a choice's name and a format's schema in an object, and responses do not.
+    pub fn unwrapped(&self, name: &str) -> Field<'a> {
+        self.get(name).or(self.clone())
+    }
+
     pub fn optional<T: Deserialize<'a>>(&self) -> Result<Option<T>> {
         Option::deserialize(self.value).map_err(|error| self.invalid(error))
     }
@@ -38,13 +48,47 @@ impl<'a> Field<'a> {
         self.optional()?.ok_or_else(|| self.invalid("it is missing"))
     }
 
+    /// Some languages write every number with a fraction, as in `10.0`.
+    pub fn integer(&self) -> Result<Option<i128>> {
+        match self.value.as_f64() {
+            Some(number) if self.value.is_f64() && number.fract() == 0.0 => Ok(Some(number as i128)),
+            _ => self.optional(),
+        }
+    }
+
     pub fn number_up_to(&self, least: usize, most: usize) -> Result<Option<usize>> {
-        match self.optional()? {
-            Some(number) if !(least..=most).contains(&number) => {
+        match self.integer()? {
+            Some(number) if !(least as i128..=most as i128).contains(&number) => {
                 Err(self.invalid(format!("it must be from {least} to {most}")))
             }
-            number => Ok(number),
+            number => Ok(number.map(|number| number as usize)),
         }
+    }
+
+    /// A count for which a negative number means that none is set, as in llama.cpp and LM Studio.
+    pub fn limit(&self) -> Result<Option<usize>> {
+        let count = self.integer()?.filter(|&count| count >= 0);
+        Ok(count.map(|count| count.try_into().unwrap_or(usize::MAX)))
+    }
+
+    /// Whether it is absent, or an empty string, list or object.
+    pub fn is_empty(&self) -> bool {
+        match self.value {
+            Value::Null => true,
+            Value::String(text) => text.is_empty(),
+            Value::Array(items) => items.is_empty(),
+            Value::Object(members) => members.is_empty(),
+            Value::Bool(_) | Value::Number(_) => false,
+        }
+    }
+
+    /// An object's members with their names. None if it is empty.
+    pub fn members(&self) -> Result<impl Iterator<Item = (&'a str, Field<'a>)> + use<'a>> {
+        if !self.is_empty() && !self.value.is_object() {
+            return Err(self.invalid("it must be an object"));
+        }
+        let (names, object) = (self.value.as_object().into_iter().flat_map(Map::keys), self.clone());
+        Ok(names.map(move |name| (name.as_str(), object.get(name))))
     }
 
     /// None if it is absent.
@@ -76,9 +120,9 @@ impl<'a> Field<'a> {
         Ok(self.items()?.map(text).collect::<Result<Vec<&str>>>()?.join("\n"))
     }
 
-    /// Refuses it unless it is absent or has a value that asks for nothing.
-    pub fn only(&self, harmless: Value) -> Result<()> {
-        if self.value.is_null() || *self.value == harmless { Ok(()) } else { Err(self.unsupported()) }
+    /// Refuses it unless it is empty.
+    pub fn forbid(&self) -> Result<()> {
+        if self.is_empty() { Ok(()) } else { Err(self.unsupported()) }
     }
 
     pub fn invalid(&self, cause: impl Display) -> ApiError {

@@ -2,14 +2,23 @@
 
 mod chat;
 mod completion;
+mod constraint;
 mod field;
 mod responses;
-mod settings;
+mod sampling;
+mod template;
+mod tools;
+mod unsupported;
 
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use axum::body::Body;
 use axum::response::sse::Event;
-use phobos_nn::FinishReason;
+use futures_util::stream;
+use phobos_nn::{FinishReason, Model};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use self::chat::Chat;
@@ -18,7 +27,9 @@ pub use self::field::Field;
 pub use self::responses::Responses;
 use super::Server;
 use super::error::ApiError;
-use super::worker::{Job, Tokens, Update};
+use super::guard::Scope;
+use super::json::{self, Extended, Lazy};
+use super::worker::{Job, Scored, Tokens, Update};
 
 type Result<T> = std::result::Result<T, ApiError>;
 
@@ -26,13 +37,32 @@ type Result<T> = std::result::Result<T, ApiError>;
 pub trait Dialect: Sized + Send + 'static {
     const ROUTE: &'static str;
 
-    fn read(request: &Field, server: &Server) -> Result<(Job, Self)>;
+    /// It leaves a `body` that refers to nothing stored, so that a recording of it replays on any server.
+    fn read(body: &mut Value, server: &Arc<Server>, scope: Scope) -> Result<(Job, Self)>;
 
     /// Takes an update in, and adds the `events` that tell a stream of it.
-    fn tell(&mut self, update: Update, events: &mut Vec<Event>);
+    fn tell(&mut self, update: Update, events: &mut Events);
 
     /// The answer that is not streamed, once it has been told all but the last update.
-    fn whole(self, tokens: Tokens) -> Value;
+    fn whole(self, tokens: Tokens) -> Body;
+}
+
+/// Server-sent events. Unless the answer is streamed, none is written.
+pub struct Events {
+    is_streamed: bool,
+    pub list: Vec<Event>,
+}
+
+impl Events {
+    pub fn new(is_streamed: bool) -> Events {
+        Events { is_streamed, list: Vec::new() }
+    }
+
+    fn send(&mut self, name: Option<&str>, data: impl Serialize) {
+        if self.is_streamed {
+            self.list.push(name.into_iter().fold(Event::default(), Event::event).data(json::text(data)));
+        }
+    }
 }
 
 fn new_id(prefix: &str) -> String {
@@ -56,6 +86,35 @@ fn finish_reason(reason: FinishReason) -> &'static str {
     }
 }
 
+/// JSON has no infinity.
+fn finite(logprob: f32) -> f32 {
+    logprob.max(-9999.0)
+}
+
+/// The list of log-probabilities that chats and responses have.
+fn logprobs_json<'a>(model: &'a Model, tokens: &'a [Scored]) -> impl Serialize {
+    #[derive(Serialize)]
+    struct Token<'a> {
+        token: std::borrow::Cow<'a, str>,
+        logprob: f32,
+        bytes: &'a [u8],
+    }
+    fn token(bytes: &[u8], logprob: f32) -> Token<'_> {
+        Token { token: String::from_utf8_lossy(bytes), logprob: finite(logprob), bytes }
+    }
+    #[derive(Serialize)]
+    struct Entry<'a> {
+        #[serde(flatten)]
+        chosen: Token<'a>,
+        top_logprobs: Vec<Token<'a>>,
+    }
+    Lazy(tokens.iter().map(move |Scored { bytes, logprobs }| {
+        let others =
+            logprobs.alternatives.iter().map(|&(other, logprob)| token(model.token_bytes(other), logprob));
+        Entry { chosen: token(bytes, logprobs.logprob), top_logprobs: others.collect() }
+    }))
+}
+
 /// What chats and completions have around their choices.
 struct Envelope {
     id: String,
@@ -70,7 +129,7 @@ impl Envelope {
         Ok(Envelope { id: new_id(prefix), created: unix_time(), model: server.name.clone(), streams_usage })
     }
 
-    fn around(&self, object: &str, choices: Vec<Value>, tokens: Option<Tokens>) -> Value {
+    fn around<C>(&self, object: &str, choices: C, tokens: Option<Tokens>) -> Extended<C> {
         let usage = tokens.map(|Tokens { prompt, cached, generated, reasoning, .. }| {
             json!({
                 "prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated,
@@ -78,22 +137,47 @@ impl Envelope {
                 "completion_tokens_details": {"reasoning_tokens": reasoning},
             })
         });
-        json!({
+        let members = json!({
             "id": self.id, "object": object, "created": self.created, "model": self.model,
-            "choices": choices, "usage": usage, "timings": tokens.map(timings),
-        })
+            "usage": usage, "timings": tokens.map(timings),
+        });
+        Extended(members, "choices", choices)
     }
 
-    fn chunk(&self, object: &str, choice: Value) -> Event {
-        Event::default().data(self.around(object, vec![choice], None).to_string())
+    fn chunk(&self, object: &str, choice: impl Serialize, events: &mut Events) {
+        if events.is_streamed {
+            events.send(None, self.around(object, [choice], None));
+        }
     }
 
-    fn end(&self, object: &str, outcome: Result<Tokens>, events: &mut Vec<Event>) {
-        let last = match outcome {
-            Ok(tokens) => self.streams_usage.then(|| self.around(object, Vec::new(), Some(tokens))),
-            Err(error) => Some(error.json()),
-        };
-        let lines = last.map(|last| last.to_string()).into_iter().chain(["[DONE]".into()]);
-        events.extend(lines.map(|line| Event::default().data(line)));
+    fn end(&self, object: &str, outcome: Result<Tokens>, events: &mut Events) {
+        match outcome {
+            Ok(tokens) if self.streams_usage => {
+                events.send(None, self.around(object, json!([]), Some(tokens)))
+            }
+            Ok(_) => {}
+            Err(error) => events.send(None, error.json()),
+        }
+        events.list.push(Event::default().data("[DONE]"));
+    }
+
+    /// Several choices are each written when the client has taken the one before, since log-probabilities take
+    /// far more room as text.
+    fn whole(
+        &self,
+        object: &str,
+        choices: impl ExactSizeIterator<Item = String> + Send + 'static,
+        tokens: Tokens,
+    ) -> Body {
+        let mut opening = json::text(self.around(object, json!([]), Some(tokens)));
+        let closing = opening.split_off(opening.len() - "]}".len());
+        let count = choices.len();
+        let choices =
+            choices.zip(1..).map(move |(choice, number)| if number < count { choice + "," } else { choice });
+        let parts = [opening].into_iter().chain(choices).chain([closing]);
+        match count {
+            1 => String::from_iter(parts).into(),
+            _ => Body::from_stream(stream::iter(parts.map(Ok::<_, Infallible>))),
+        }
     }
 }
