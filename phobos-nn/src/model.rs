@@ -206,6 +206,8 @@ impl Model {
             let Opened { backend, device, pages } = open_backend(&graph)?;
             info.kv_cache_bytes = graph.kv_bytes(pages * PAGE);
             options.go_on()?;
+            // Each page has a count of its holders, and a place in the free list.
+            host::require_host_memory((pages * size_of::<[u32; 2]>()) as u64, "the KV cache")?;
             let cache = Cache::new(
                 pages,
                 !graph.state_layers.is_empty(),

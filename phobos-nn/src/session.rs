@@ -54,6 +54,8 @@ impl Session {
 
     /// Starts to continue exactly these tokens, reusing the part that the session already holds.
     pub fn generate(&mut self, prompt: &[u32], options: &GenerateOptions) -> Result<Reply<'_>> {
+        // Before the copy, whose size the context then bounds.
+        self.check(0, prompt)?;
         self.start_reply(Prompt { tokens: prompt.to_vec(), parser: None, dropped: 0 }, options)
     }
 
@@ -209,6 +211,7 @@ impl Session {
         let Some(model) = sessions.first().map(|session| session.model.clone()) else {
             return Ok(Vec::new());
         };
+        host::require_host_memory(size_of_val(tokens) as u64, "a request")?;
         let hand = |index: usize| tokens.iter().skip(index).step_by(count).copied().collect();
         let hands: Vec<Vec<u32>> = (0..count).map(hand).collect();
         for (session, hand) in sessions.iter().zip(&hands) {

@@ -21,7 +21,9 @@ pub fn kernel_requests(
 ) -> Result<Vec<(Request, Chip)>> {
     contain(|| {
         options.check()?;
-        let mut graph = models::build(&ModelFile::open(model)?, options)?;
+        let file = ModelFile::open(model)?;
+        let _guard = file.watch().guard()?;
+        let mut graph = models::build(&file, options)?;
         models::quantize(&mut graph, options)?;
         let plan = Plan::new(&graph, false)?;
         // Whether the experts will fit is known only on the card.
