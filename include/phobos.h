@@ -698,7 +698,7 @@ void phobos_load_canceller_cancel(const phobos_load_canceller *canceller);
 void phobos_load_canceller_free(phobos_load_canceller *canceller);
 
 // Loads a GGUF file, any shard of a split one, or a Hugging Face folder. On Unix, `path` need not be
-// UTF-8. The files are mapped, so they must not be changed in place while the model is alive.
+// UTF-8. The files are mapped. If one is changed in place, whatever would read it again fails.
 phobos_error *phobos_model_load(const char *path,
                                 size_t length,
                                 const phobos_load_options *options,

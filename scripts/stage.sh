@@ -86,6 +86,6 @@ fill "$STAGE/lib/cmake/Phobos" PhobosConfig.cmake PhobosConfigVersion.cmake
 fill "$doc" README.md
 mkdir -p "$STAGE/share/phobos"
 cp -r --no-preserve=mode "$PACK" "$STAGE/share/phobos/kernel-cache"
-cp -r --no-preserve=mode --parents LICENSE-* docs examples/{c,cpp,kernels} examples/{python/*.py,rust/src} "$doc"
+cp -r --no-preserve=mode --parents LICENSE-* CHANGELOG.md docs examples/{c,cpp,kernels} examples/{python/*.py,rust/src} "$doc"
 python scripts/notices.py >"$doc/THIRD-PARTY.txt"
 python scripts/notices.py --runtime >"$doc/THIRD-PARTY-runtime.txt"

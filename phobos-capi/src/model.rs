@@ -273,7 +273,7 @@ pub extern "C" fn phobos_load_canceller_free(canceller: Option<Box<phobos_load_c
 }
 
 /// Loads a GGUF file, any shard of a split one, or a Hugging Face folder. On Unix, `path` need not be
-/// UTF-8. The files are mapped, so they must not be changed in place while the model is alive.
+/// UTF-8. The files are mapped. If one is changed in place, whatever would read it again fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn phobos_model_load(
     path: *const c_char,

@@ -106,18 +106,13 @@ fn slots_count_against_the_memory_limit() {
         let slot = model.memory().kv_cache;
         assert!(slot >= 12 * 128 * 128 * 4, "{device}");
 
-        let mut sessions = Vec::new();
-        let refusal = loop {
-            let mut session = model.session();
-            match session.feed(&[1]) {
-                Ok(_) => sessions.push(session),
-                Err(error) => break error,
-            }
-        };
-        assert!(matches!(refusal, Error::OutOfDeviceMemory { .. }), "{device}: {refusal}");
-        assert!(model.memory().kv_cache == slot * sessions.len() as u64 && model.memory().total() <= limit);
-        sessions.pop().unwrap();
-        model.session().feed(&[1]).unwrap();
+        // More sessions than there is room for take turns with the states.
+        let count = (limit / slot) as u32 + 1;
+        let mut sessions = Vec::from_iter((0..count).map(|_| model.session()));
+        (0..).zip(&mut sessions).for_each(|(token, session)| _ = session.feed(&[token]).unwrap());
+        assert!(model.memory().kv_cache < slot * u64::from(count) && model.memory().total() <= limit);
+        let expected = model.session().score(&[0, 9], 1).unwrap();
+        assert!(expected.ends_with(&sessions[0].score(&[9], 1).unwrap()), "{device}");
     }
 }
 
