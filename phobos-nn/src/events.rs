@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::alignment::{Alignment, AnswerToken};
 use crate::chat::Parser;
 use crate::text::TextStream;
-use crate::{GenerateOptions, Message, ToolCall};
+use crate::{GenerateOptions, Message, ToolCall, ToolChoice};
 
 /// A part of a reply. No text is empty or ends within a character.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,7 +49,8 @@ impl EventStream {
             alignment: options.wants_logprobs().then(Alignment::default),
             ready: VecDeque::new(),
             has_calls: false,
-            goes_on_after_call: options.parallel_calls,
+            goes_on_after_call: options.parallel_calls
+                && !matches!(options.tool_choice, ToolChoice::Named(_)),
             message: Message::assistant(""),
         }
     }

@@ -98,8 +98,9 @@ enum Stage {
     Head,
     Object(Extent),
     Key,
-    /// Before a value, which may open a CDATA section.
+    /// Before a value, which may open a CDATA section, a list or an object. Tags inside those are text.
     ValueStart,
+    Nested(Extent),
     Cdata,
     Value,
     Closers,
@@ -150,7 +151,8 @@ impl CallReader {
                 (Stage::Head, _) => self.head(offer, cursor)?,
                 (Stage::Object(extent), _) => self.object(offer, cursor, extent)?,
                 (Stage::Key, Some(tags)) => self.key(tags, cursor)?,
-                (Stage::ValueStart, Some(tags)) => self.value_start(tags, cursor)?,
+                (Stage::ValueStart, Some(tags)) => self.value_start(offer, tags, cursor)?,
+                (Stage::Nested(extent), _) => self.nested(cursor, extent)?,
                 (Stage::Cdata, Some(tags)) => self.cdata(offer, tags, cursor)?,
                 (Stage::Value, Some(tags)) => self.value(offer, tags, cursor)?,
                 _ => Some(self.closers(offer, cursor)?),
@@ -181,16 +183,10 @@ impl CallReader {
         self.go(if is_tagged { Stage::Key } else { Stage::Object(Extent::default()) }, cursor.at)
     }
 
-    fn object(&mut self, offer: &Offer, cursor: Cursor, mut extent: Extent) -> Step<Option<Outcome>> {
-        // An unclosed string may have swallowed the next call, so a malformed object is searched for one.
-        let malformed = Some((self.start, None));
-        let Some((last, character)) = cursor.rest().char_indices().find(|&(_, c)| extent.ends_at(c)) else {
-            self.go(Stage::Object(extent), cursor.text.len())?;
-            return cursor.ran_out(malformed);
-        };
-        let end = cursor.at + last + character.len_utf8();
-        let Some(Literal::Object(entries)) = Literal::parse(&cursor.text[self.start..end]) else {
-            return Ok(malformed);
+    fn object(&mut self, offer: &Offer, cursor: Cursor, extent: Extent) -> Step<Option<Outcome>> {
+        let Some((Literal::Object(entries), end)) = self.literal(cursor, extent, Stage::Object)? else {
+            // An unclosed string may have swallowed the next call, so a malformed object is searched for one.
+            return Ok(Some((self.start, None)));
         };
         let call = match offer.form.arguments {
             Arguments::Envelope(_) => open_envelope(entries),
@@ -219,9 +215,37 @@ impl CallReader {
         self.go(Stage::ValueStart, cursor.at)
     }
 
-    fn value_start(&mut self, tags: &Tags, mut cursor: Cursor) -> Step<Option<Outcome>> {
-        let is_cdata = tags.has_cdata && cursor.eat(CDATA[0])?;
-        self.go(if is_cdata { Stage::Cdata } else { Stage::Value }, cursor.at)
+    fn value_start(&mut self, offer: &Offer, tags: &Tags, mut cursor: Cursor) -> Step<Option<Outcome>> {
+        if tags.has_cdata && cursor.eat(CDATA[0])? {
+            return self.go(Stage::Cdata, cursor.at);
+        }
+        let is_text = |tool: &Tool| tool.allowed(&self.arguments[self.place].0).has_strings();
+        if !(cursor.sees("[")? || cursor.sees("{")?) || offer.tool(&self.head.name).is_none_or(is_text) {
+            return self.go(Stage::Value, cursor.at);
+        }
+        cursor.skip_space();
+        self.go(Stage::Nested(Extent::default()), cursor.at)
+    }
+
+    /// Skips a list or an object. One that is malformed is read as a plain value.
+    fn nested(&mut self, cursor: Cursor, extent: Extent) -> Step<Option<Outcome>> {
+        let literal = self.literal(cursor, extent, Stage::Nested)?;
+        self.go(Stage::Value, literal.map_or(self.start, |(_, end)| end))
+    }
+
+    /// The list or object at `start` and its end, unless it is malformed. It stays in `stage` until the text has that.
+    fn literal(
+        &mut self,
+        cursor: Cursor,
+        mut extent: Extent,
+        stage: fn(Extent) -> Stage,
+    ) -> Step<Option<(Literal, usize)>> {
+        let Some((last, character)) = cursor.rest().char_indices().find(|&(_, c)| extent.ends_at(c)) else {
+            (self.stage, self.at) = (stage(extent), cursor.text.len());
+            return cursor.ran_out(None);
+        };
+        let end = cursor.at + last + character.len_utf8();
+        Ok(Literal::parse(&cursor.text[self.start..end]).map(|literal| (literal, end)))
     }
 
     /// Skips a section, whose end counts only before a tag. One that is never closed is read as a plain value.

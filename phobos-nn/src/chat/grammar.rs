@@ -74,7 +74,7 @@ impl Calls {
         let after = match inner_opener {
             Some(opener) if self.is_prose => {
                 grammar.rule("prose[lazy]", &format!("ANY {}", as_read(opener)));
-                format!("prose {} call | ANY", trailing_newline(opener))
+                format!("prose {} call | ANY", if opener.ends_with('\n') { r#""\n"?"# } else { "" })
             }
             _ if self.several => {
                 format!(r#"({} call)?"#, spelled(&["\n", form.wrapper[0], form.function[0]].concat()))
@@ -85,7 +85,7 @@ impl Calls {
 
         let any_object = grammar.part("a call", Constraint::json_schema(r#"{"type": "object"}"#)?);
         if let Some(tags) = form.tags() {
-            self.add_any_arguments(grammar, tags);
+            self.add_any_arguments(grammar, tags, tools.iter().any(|tool| tool.is_strict()));
             strict::add_terminals(grammar, form, tags);
         }
         let mut calls = Vec::new();
@@ -143,25 +143,33 @@ impl Calls {
     }
 
     /// Adds the rule `argument`, which starts at a key. A value ends where the parser ends it, so it may quote tags,
-    /// and the last may lack its own.
-    fn add_any_arguments(&self, grammar: &mut Grammar, tags: &Tags) {
+    /// and a closing tag may be missing.
+    fn add_any_arguments(&self, grammar: &mut Grammar, tags: &Tags, has_strict: bool) {
         let form = self.form;
         let [closer, next_key] = [tags.after_value, tags.before_key].map(as_read);
         let closing = as_read(&[form.function[1], " ", form.wrapper[1]].concat());
+        let [open, close] = CDATA.map(quoted);
         let mut value = "ANY".to_owned();
-        if tags.has_cdata {
-            let [open, close] = CDATA.map(quoted);
-            grammar.rule("VALUE", &format!(r"ANY & ~({open} ANY) | {open} ANY {close}"));
-            value = "VALUE".into();
+        if let Some(opener) = form.openers().last().filter(|_| has_strict) {
+            // A call that started inside a value would escape its schema.
+            value += &format!(" & ~(ANY {} ANY)", as_read(opener));
         }
-        grammar.rule("value_then_key[lazy]", &format!(r"{value} {closer} /\s*/ {next_key}"));
-        grammar.rule("last_value[lazy]", &format!(r"{value} {closer} /\s*/ {closing}"));
-        grammar.rule("UNCLOSED", &format!("{value} {closing}"));
-        let mut endings = "value_then_key argument | last_value after | UNCLOSED".to_owned();
+        if tags.has_cdata {
+            value +=
+                &format!(" & ~({open} ANY) | {open} {} {close}", if has_strict { "SECTION" } else { "ANY" });
+        }
+        grammar.rule("VALUE", &value);
+        grammar.rule("value_then_key[lazy]", &format!(r"VALUE {closer} /\s*/ {next_key}"));
+        grammar.rule("last_value[lazy]", &format!(r"VALUE {closer} /\s*/ {closing}"));
+        let closers =
+            [tags.after_value, form.function[1], form.wrapper[1]].into_iter().filter(|tag| !tag.is_empty());
+        let closers: Vec<String> = closers.map(as_read).collect();
+        grammar.rule("PARTLY_CLOSED", &format!(r"VALUE ({}) /\s*/", closers.join(" | ")));
+        let mut endings = "value_then_key argument | last_value after | PARTLY_CLOSED".to_owned();
         if self.several {
             let opening = as_read(&[form.wrapper[0], form.function[0]].concat());
-            grammar.rule("unclosed_then_call[lazy]", &format!(r"UNCLOSED /\s*/ {opening}"));
-            endings += " | unclosed_then_call call";
+            grammar.rule("value_then_call[lazy]", &format!("PARTLY_CLOSED {opening}"));
+            endings += " | value_then_call call";
         }
         let first = if tags.after_key.starts_with('"') { "\"'" } else { "" };
         let key = format!(r"/[^<>\s{first}][^<>\n{first}]{{0,63}}/");
@@ -192,8 +200,4 @@ fn pattern(tag: &str, special: impl Fn(char) -> Option<&'static str>) -> String 
         special(character).map_or_else(|| format!(r"\x{{{:x}}}", u32::from(character)), String::from)
     };
     if tag.is_empty() { quoted("") } else { format!("/{}/", tag.chars().map(escaped).collect::<String>()) }
-}
-
-fn trailing_newline(tag: &str) -> &'static str {
-    if tag.ends_with('\n') { r#""\n"?"# } else { "" }
 }

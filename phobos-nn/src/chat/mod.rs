@@ -54,7 +54,7 @@ pub(crate) struct Chat {
     path: PathBuf,
     /// A model without a usable one still continues raw prompts.
     template: Option<ChatTemplate>,
-    /// Takes its place in a conversation with tools.
+    /// Takes its place where tools are offered.
     tool_template: Option<ChatTemplate>,
     markers: Markers,
 }
@@ -87,9 +87,8 @@ impl Chat {
         let failure =
             |cause: &str| Error::Template { path: self.path.clone(), cause: markers::unescape(cause) };
         let (tools, variables) = (options.offered_tools()?, Variables::new(options)?);
-        let has_tools = !tools.is_empty() || messages.iter().any(|message| !message.tool_calls.is_empty());
         let [plain, for_tools] = [&self.template, &self.tool_template].map(Option::as_ref);
-        let chosen = if has_tools { for_tools.or(plain) } else { plain.or(for_tools) };
+        let chosen = if tools.is_empty() { plain.or(for_tools) } else { for_tools.or(plain) };
         let chosen =
             chosen.ok_or_else(|| failure("the model has none, so it can only continue a raw prompt"))?;
         let (template, form) = (chosen.parsed()?.as_ref().map_err(|cause| failure(cause))?, chosen.form);
@@ -104,9 +103,11 @@ impl Chat {
             _ => message.content.trim().len(),
         };
         encoder.check_length(messages.iter().map(printed).sum())?;
-        let calls = messages.iter().flat_map(|message| &message.tool_calls).map(|call| call.arguments.len());
+        literal::require_room(
+            messages.iter().flat_map(|message| &message.tool_calls).map(|call| &*call.arguments),
+        )?;
         let bytes: usize =
-            messages.iter().map(|message| message.content.len() + message.reasoning.len()).chain(calls).sum();
+            messages.iter().map(|message| message.content.len() + message.reasoning.len()).sum();
         host::require_margin((TEXT_COPIES * bytes) as u64, "rendering the chat")?;
 
         let (tokenizer, markers) = (encoder.tokenizer, &self.markers);

@@ -57,10 +57,12 @@ impl Tool {
 
 /// Adds `TEXT`, which holds no tag that the parser might end a value at, and `SECTION`, the same for CDATA.
 pub(super) fn add_terminals(grammar: &mut Grammar, form: &Form, tags: &Tags) {
-    let closer = if form.function[1].is_empty() { form.wrapper[1] } else { form.function[1] };
-    let enders = [tags.after_value, tags.before_key, closer].into_iter().chain(form.openers().last());
+    let closing = [form.function[1], " ", form.wrapper[1]].concat();
+    let enders = [tags.after_value, &closing].into_iter().chain(form.openers().last());
     let enders: Vec<String> = enders.chain(tags.has_cdata.then_some(CDATA[0])).map(as_read).collect();
-    grammar.rule("TEXT", &format!("ANY & ~(ANY ({}) ANY)", enders.join(" | ")));
+    let before_key = if tags.is_framed { r#"(ANY "\n")? /[ \t]*/"# } else { "ANY" };
+    let ended = format!("(ANY ({}) | {before_key} {}) ANY", enders.join(" | "), as_read(tags.before_key));
+    grammar.rule("TEXT", &format!("ANY & ~({ended})"));
     grammar.rule("SECTION", &format!("ANY & ~(ANY ({}) ANY)", CDATA.map(quoted).join(" | ")));
 }
 
@@ -78,7 +80,7 @@ pub(super) fn add_arguments(grammar: &mut Grammar, tags: &Tags, tool: &Tool, ind
         object["properties"].as_object().into_iter().flatten().map(|(key, schema)| (key.as_str(), schema));
     let unlisted = required.iter().filter(|&&key| object["properties"].get(key).is_none());
     let arguments: Vec<(&str, &Json)> = listed
-        .filter(|(_, schema)| **schema != false)
+        .filter(|(key, schema)| **schema != false || required.contains(key))
         .chain(unlisted.map(|&key| (key, &object["additionalProperties"])))
         .collect();
 

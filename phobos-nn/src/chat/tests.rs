@@ -342,6 +342,16 @@ fn a_quoted_tag_ends_no_value() {
             );
         }
     }
+    for of in UNQUOTED {
+        let quoted = json!([call(of, &[("code", "c")])]);
+        let output = call(of, &[("names", "@")]).replace('@', &quoted.to_string());
+        form(of).check(&output, json!(["", "", [["edit", {"names": quoted}]]]));
+        let calls = json!([["edit", {"names": "['a"}], ["edit", {"names": ["b"]}]]);
+        form(of).check(
+            &(call(of, &[("names", "['a")]) + &call(of, &[("names", "['b']")])),
+            json!(["", "", calls]),
+        );
+    }
     let inner = call(Form::MiniCpm, &[("code", "c")]);
     form(Form::MiniCpm)
         .check(&call(Form::MiniCpm, &[("text", &inner)]), json!(["", "", [["edit", {"text": inner}]]]));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 
 use super::cursor::MAX_NAME_BYTES;
-use super::literal::Literal;
+use super::literal::{self, Literal};
 use crate::error::require;
 use crate::{Error, GenerateOptions, Result};
 
@@ -62,6 +62,7 @@ impl Tool {
     /// The model sees every key, in the order given. With `"strict": true` beside the name, calls are held to
     /// the schema, which needs the `constraints` feature.
     pub fn from_json(definition: &str) -> Result<Tool> {
+        literal::require_room([definition])?;
         let json: Json = serde_json::from_str(definition.trim_start_matches('\u{FEFF}'))
             .map_err(|error| Error::InvalidArgument(format!("a tool's definition is not JSON: {error}")))?;
         let is_wrapped = json["function"].is_object();
@@ -162,7 +163,7 @@ pub(super) struct Allowed<'a> {
 }
 
 impl Allowed<'_> {
-    fn has_strings(&self) -> bool {
+    pub fn has_strings(&self) -> bool {
         self.types.is_empty() || self.types.contains(&"string")
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::literal::Literal;
+use super::literal::{self, Literal};
 use crate::error::require;
 use crate::{Error, GenerateOptions, Result};
 
@@ -19,6 +19,7 @@ pub(super) struct Variables<'a>(pub BTreeMap<&'a str, Literal>);
 
 impl<'a> Variables<'a> {
     pub fn new(options: &'a GenerateOptions) -> Result<Self> {
+        literal::require_room(options.variables.iter().map(|(_, json)| json.as_str()))?;
         let mut variables = Variables(BTreeMap::new());
         for (name, json) in &options.variables {
             let (name, label) = (name.as_str(), || format!("the template variable `{name}`"));

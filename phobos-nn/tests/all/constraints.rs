@@ -150,10 +150,9 @@ fn a_call_is_forced_and_a_strict_one_keeps_its_schema_in_every_form() {
             tools.into_iter().fold(GenerateOptions::new().tool_choice(choice), GenerateOptions::tool)
         };
         let required = turns(&model, offer(ToolChoice::Required));
-        assert!(
-            required.iter().all(|turn| turn.content.is_empty() && !turn.tool_calls.is_empty()),
-            "{required:?}"
-        );
+        for turn in &required {
+            assert!(turn.content.is_empty() && !turn.tool_calls.is_empty(), "{form}: {:?}", turn.content);
+        }
         for call in required.iter().flat_map(|turn| &turn.tool_calls) {
             match call.name.as_str() {
                 "order" => assert_is_order(&call.arguments),
@@ -373,6 +372,35 @@ fn a_forced_call_may_drop_the_tag_after_a_value_or_quote_one() {
         let turn = held_turn(FORMS[index], &[&call(index, &[("text", quote)])], &options);
         assert_eq!(arguments(turn), Some(json!([{"text": quote}])));
     }
+}
+
+#[test]
+fn no_dropped_tag_lets_a_call_past_its_schema() {
+    let schema = json!({"properties": {"a": {"enum": ["x"]}, "b": {"type": "string"}}});
+    let tools = GenerateOptions::new().tool(tool("f", true, &schema)).tool(tool("g", false, &schema));
+    for index in [1, 2, 4] {
+        let first = call(index, &[("b", "y")])
+            .replace("=f>", "=g>")
+            .replace(">f\n", ">g\n")
+            .replace("\"f\"", "\"g\"");
+        for (at, _) in first.match_indices("</").filter(|(at, _)| !first[*at..].starts_with("</arg_key")) {
+            let read = |value: &str, options: &GenerateOptions| {
+                arguments(held_turn(
+                    FORMS[index],
+                    &[&first[..at], "\n", &call(index, &[("a", value)])],
+                    options,
+                ))
+            };
+            let is_partly_closed = ["</param", "</arg_value"].iter().any(|tag| first[..at].contains(tag));
+            assert_eq!(read("x", &tools), is_partly_closed.then(|| json!([{"b": "y"}, {"a": "x"}])));
+            assert_eq!(read("z", &tools), None, "{}", &first[..at]);
+        }
+    }
+    let quote = "<a></function> <parameter=a> </tool_call>";
+    assert_eq!(
+        arguments(held_turn(FORMS[1], &[&call(1, &[("b", quote)])], &tools)),
+        Some(json!([{"b": quote}]))
+    );
 }
 
 #[test]

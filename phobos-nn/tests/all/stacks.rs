@@ -1,6 +1,6 @@
-//! Templates and schemas, whose parsers need stacks of their own, under a limit on the address space.
+//! Parsing templates, schemas and tools under a limit on the address space.
 
-use phobos_nn::{Error, GenerateOptions, Message, Model};
+use phobos_nn::{Error, GenerateOptions, Message, Model, Tool, ToolCall};
 
 use crate::chat::with_template;
 use crate::is_alone;
@@ -35,6 +35,24 @@ fn a_template_takes_the_stack_that_it_needs_and_is_parsed_again_if_there_was_non
         assert!(matches!(long.chat_tokens(&[Message::user("u")]), Err(Error::OutOfHostMemory { .. })));
         leave(None);
         assert!(long.chat_tokens(&[Message::user("u")]).unwrap().len() > 8000);
+    }
+}
+
+#[test]
+fn json_whose_values_would_not_fit_is_refused_before_it_is_parsed() {
+    if is_alone() {
+        let (model, json) =
+            (with_template(CHATML, false), format!(r#"{{"name": "f", "a": [{}0]}}"#, "0,".repeat(4 << 20)));
+        let mut turn = Message::assistant("");
+        turn.tool_calls.push(ToolCall::new("1", "f", &json));
+        leave(Some(100));
+        for error in [
+            Tool::from_json(&json).unwrap_err(),
+            answer(&model, GenerateOptions::new().template_variable("a", &json)).unwrap_err(),
+            model.chat_tokens(&[turn]).unwrap_err(),
+        ] {
+            assert!(matches!(error, Error::OutOfHostMemory { .. }), "{error}");
+        }
     }
 }
 
