@@ -2,7 +2,7 @@
 // Launch it with ceil(M / BM) by ceil(N / BN) blocks.
 @autotune(BM in [32, 128], BN in [32, 128], BK in [16, 32, 64])
 @launch(256)
-@tensorcore
+@tensorcore(f16)
 kernel product(A: tensor<f32>[M, K], B: tensor<f32>[K, N], C: tensor<f32>[M, N], gain: f32) {
   let top = ctx.block.x * BM
   let left = ctx.block.y * BN

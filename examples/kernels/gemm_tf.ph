@@ -7,7 +7,7 @@ const BAND = 16
 @launch(256)
 @grid(min(BAND, ceil_div(M, BM)), ceil_div(N, BN), ceil_div(M, BAND * BM))
 @aligned(K = 4, N = 4)
-@tensorcore
+@tensorcore(f16)
 @dynshared
 kernel gemm_tf(A: tensor<f32>[M, K], B: tensor<f32>[K, N], C: tensor<f32>[M, N]) {
   let top = (ctx.block.z * BAND + ctx.block.x) * BM

@@ -254,6 +254,21 @@ static void launch(const char *name) {
     WORKS(phobos_function_set_tensor(add, 0, PHOBOS_TYPE_I32, half, shape, 1));
     FAILS(phobos_function_launch(add, NULL, NULL), invalid, "grid");
 
+    // `half` is the second half of `whole`.
+    const char *copying = "@launch(32)\nkernel copy(x: tensor<i32>[N], y: tensor<i32>[32]) { y[:] = x[0 :+ 32] }";
+    phobos_kernel_request *copy_request;
+    phobos_function *copy;
+    WORKS(phobos_kernel_request_from_text(TEXT("copy.ph"), TEXT(copying), &copy_request));
+    WORKS(phobos_kernel_request_set_cache_dir(copy_request, NULL, 0));
+    WORKS(phobos_function_new(device, copy_request, &copy));
+    WORKS(phobos_function_set_tensor(copy, 1, PHOBOS_TYPE_I32, half, shape, 1));
+    WORKS(phobos_function_set_tensor(copy, 0, PHOBOS_TYPE_I32, whole, too_long, 1));
+    FAILS(phobos_function_launch(copy, grid, NULL), invalid, "writes `y`, which overlaps `x`");
+    WORKS(phobos_function_set_tensor(copy, 0, PHOBOS_TYPE_I32, whole, shape, 1));
+    WORKS(phobos_function_launch(copy, grid, NULL));
+    phobos_function_free(copy);
+    phobos_kernel_request_free(copy_request);
+
     phobos_device_free(device);
     phobos_buffer_free(half);
     WORKS(phobos_function_launch(add, grid, NULL));

@@ -14,6 +14,8 @@ pub enum Feature {
     DeepMma,
     /// bf16 conversions and tensor-core operands.
     Bf16,
+    /// Tensor-core operands with the range of f32 and the precision of f16.
+    Tf32,
     /// `cp.async.bulk`, and the mbarriers that count its bytes.
     BulkCopy,
     /// A kernel may start before the previous one has finished.
@@ -24,10 +26,11 @@ pub enum Feature {
 
 impl Feature {
     /// Each feature under its name in `.ph` source, as in `chip.async_copy`.
-    pub(crate) const NAMED: [(&str, Feature); 6] = [
+    pub(crate) const NAMED: [(&str, Feature); 7] = [
         ("async_copy", Feature::AsyncCopy),
         ("deep_mma", Feature::DeepMma),
         ("bf16", Feature::Bf16),
+        ("tf32", Feature::Tf32),
         ("bulk_copy", Feature::BulkCopy),
         ("dependent_launch", Feature::DependentLaunch),
         ("wgmma", Feature::Wgmma),
@@ -49,9 +52,9 @@ struct Traits {
 #[rustfmt::skip]
 static CHIPS: [Traits; 6] = {
     use Feature::*;
-    const AMPERE: &[Feature] = &[AsyncCopy, DeepMma, Bf16];
-    const HOPPER: &[Feature] = &[AsyncCopy, DeepMma, Bf16, BulkCopy, DependentLaunch, Wgmma];
-    const BLACKWELL: &[Feature] = &[AsyncCopy, DeepMma, Bf16, BulkCopy, DependentLaunch];
+    const AMPERE: &[Feature] = &[AsyncCopy, DeepMma, Bf16, Tf32];
+    const HOPPER: &[Feature] = &[AsyncCopy, DeepMma, Bf16, Tf32, BulkCopy, DependentLaunch, Wgmma];
+    const BLACKWELL: &[Feature] = &[AsyncCopy, DeepMma, Bf16, Tf32, BulkCopy, DependentLaunch];
     [
         Traits { name: "sm_75", capability: (7, 5), target: "sm_75", ptx_version: 80, block_shared_kib: 64, sm_shared_kib: 64, sm_threads: 1024, features: &[] },
         Traits { name: "sm_80", capability: (8, 0), target: "sm_80", ptx_version: 80, block_shared_kib: 163, sm_shared_kib: 164, sm_threads: 2048, features: AMPERE },

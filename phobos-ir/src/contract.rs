@@ -218,6 +218,50 @@ impl Argument {
     }
 }
 
+/// The bytes of a tensor: `count` rows of `length`, which start `stride` apart. Adjacent rows count as one.
+#[derive(Clone, Copy)]
+struct Rows {
+    footprint: Region,
+    count: u64,
+    length: u64,
+    stride: u64,
+}
+
+impl Rows {
+    /// `None` for an argument with no bytes. Its stride and size have been checked.
+    fn of(argument: &Argument) -> Option<Rows> {
+        let footprint = argument.footprint().filter(|region| region.bytes() > 0)?;
+        let (bytes, size) = (footprint.bytes() as u64, u64::from(argument.element.bytes()));
+        let (length, stride) = match (&argument.payload, argument.row_stride, argument.shape().last()) {
+            (Payload::Tensor(..), Some(stride), Some(&columns)) if stride > columns => {
+                (columns as u64 * size, stride as u64 * size)
+            }
+            _ => (bytes, bytes),
+        };
+        Some(Rows { footprint, count: bytes.div_ceil(stride), length, stride })
+    }
+
+    /// Whether they share a byte. Different columns of one matrix do not.
+    fn overlap(self, other: Rows) -> bool {
+        if !self.footprint.overlaps(other.footprint) {
+            return false;
+        }
+        let (few, many) = if self.count <= other.count { (self, other) } else { (other, self) };
+        let [length, stride] = [many.length, many.stride].map(i128::from);
+        let distance = i128::from(few.footprint.address()) - i128::from(many.footprint.address());
+        let column = distance.rem_euclid(stride);
+        if few.stride == many.stride && column >= length && column + i128::from(few.length) <= stride {
+            return false;
+        }
+        (0..few.count).any(|row| {
+            let start = distance + i128::from(row * few.stride);
+            // The first of the other's rows that ends after this one starts.
+            let next = ((start - length).div_euclid(stride) + 1).max(0);
+            next < many.count.into() && next * stride < start + i128::from(few.length)
+        })
+    }
+}
+
 impl From<i32> for Argument {
     fn from(value: i32) -> Self {
         Self::scalar(Scalar::I32, value as u64)
@@ -268,7 +312,11 @@ impl Contract {
             let words = self.pack(arguments)?;
             let extents = &words[arguments.len()..];
             let grid = self.choose_grid(grid, extents, resident_blocks)?;
-            let mut needed = self.tensor_maps.iter().filter(|map| !map.optional && !grid.contains(&0));
+            if grid.contains(&0) {
+                return Ok((grid, words));
+            }
+            self.check_overlap(arguments)?;
+            let mut needed = self.tensor_maps.iter().filter(|map| !map.optional);
             match needed.find_map(|map| map.obstacle(self, extents)) {
                 Some(cause) => Err(cause),
                 None => Ok((grid, words)),
@@ -310,9 +358,6 @@ impl Contract {
             });
         }
         words.extend(extents.iter().map(|extent| extent.map_or(0, |(size, _)| size as u64)));
-        if crate::env::CHECK_BUFS.flag(false) {
-            self.check_overlap(arguments)?;
-        }
         Ok(words)
     }
 
@@ -379,12 +424,21 @@ impl Contract {
         }
     }
 
+    /// The compiler orders and prefetches accesses tensor by tensor, so a written one must share no byte with another.
     fn check_overlap(&self, arguments: &[Argument]) -> Result<(), String> {
-        let tensors = || self.parameters.iter().zip(arguments).filter_map(|(p, a)| Some((p, a.footprint()?)));
-        let written = |p: &Parameter| matches!(p.kind, ParameterKind::Tensor { written: true, .. });
-        for (target, region) in tensors().filter(|(p, _)| written(p)) {
-            if let Some((other, _)) = tensors().find(|(p, r)| p.name != target.name && r.overlaps(region)) {
-                return Err(format!("it writes `{}`, which overlaps `{}`", target.name, other.name));
+        let rows: Vec<Option<Rows>> = arguments.iter().map(Rows::of).collect();
+        let tensors =
+            || self.parameters.iter().zip(&rows).filter_map(|(parameter, rows)| Some((parameter, (*rows)?)));
+        for (target, written) in
+            tensors().filter(|(it, _)| matches!(it.kind, ParameterKind::Tensor { written: true, .. }))
+        {
+            if let Some((other, _)) =
+                tensors().find(|&(it, rows)| !std::ptr::eq(it, target) && rows.overlap(written))
+            {
+                return Err(format!(
+                    "it writes `{}`, which overlaps `{}`; to work in place, read and write one parameter",
+                    target.name, other.name
+                ));
             }
         }
         Ok(())

@@ -152,7 +152,8 @@ pub struct Launch<F> {
 }
 
 impl<F: Function> Launch<F> {
-    /// `grid` may be `None` if the kernel states its own. A grid with no blocks runs nothing.
+    /// `grid` may be `None` if the kernel states its own. A grid with no blocks runs nothing. A tensor that the
+    /// kernel writes must not overlap another argument.
     pub fn new(function: &F, arguments: &[Argument], grid: Option<[u32; 3]>) -> Result<Self> {
         let (grid, words) =
             function.contract().bind(arguments, grid, function.resources().resident_blocks)?;

@@ -14,6 +14,9 @@ fn tril<T, ROWS, COLUMNS>(x: tile<T>[ROWS, COLUMNS]) -> tile<T>[ROWS, COLUMNS] {
   return where(iota(ROWS, COLUMNS, 1) <= iota(ROWS, COLUMNS, 0), x, 0)
 }
 
+// Marks a scalar as each thread's own, for an atomic that all threads are meant to repeat. It costs nothing.
+fn per_thread<T>(x: T) -> T { return where(ctx.lane < ctx.lanes, x, T(0)) }
+
 fn add<T>(a: T, b: T) -> T { return a + b }
 
 // Combines the values of the lanes whose numbers differ only in the bits of `mask`. Each gets the result.
@@ -163,7 +166,7 @@ fn gather_by<I, ROWS, COLUMNS>(read: fn, T: type, positions: tile<I>[ROWS, COLUM
 }
 
 fn gather_from_row<T>(source: tensor<T>[LENGTH], indices: any) -> any {
-  fn read(at: any) -> T { return if u64(at) < u64(LENGTH) { source[at] } else { T(0) } }
+  fn read(at: any) -> T { return if u64(at) < u64(LENGTH) { source[i32(at)] } else { T(0) } }
   return gather_by(read, T, indices)
 }
 

@@ -1,4 +1,4 @@
-// Replaces each row's likeliest token, from `greedy.ph`, with one that is drawn as `sampling.rs` draws it.
+// Replaces each row's likeliest token, from `greedy.ph`, with one that is drawn as `sampling/mod.rs` draws it.
 //
 // Top-k, top-p and the draw itself all ask one question: going down from the likeliest token, at which does
 // the sum of some weight reach a goal? A histogram answers it with no sort, by narrowing to one bin until a

@@ -12,7 +12,12 @@ const BLOCK_VALUES = 32 * WARPS * MINE
 
 // Blocks past the row's end only hold their place on an SM, which keeps later stages spread evenly.
 @launch(32 * WARPS)
-kernel transform(input: Input, signs: tensor<f32>[if RUN > 0 { INPUTS } else { 0 }], output: tensor<f32>[ROWS, INPUTS]) {
+kernel transform(
+  input: Input,
+  signs: tensor<f32>[if RUN > 0 { INPUTS } else { 0 }],
+  // An updated residual goes to `input.updated` instead.
+  output: tensor<f32>[ROWS, if UPDATED { 0 } else { INPUTS }],
+) {
   allow_next()
   if ctx.block.x * BLOCK_VALUES >= INPUTS {
     wait_for_previous()
@@ -38,5 +43,6 @@ kernel transform(input: Input, signs: tensor<f32>[if RUN > 0 { INPUTS } else { 0
   if !INVERSE { values *= sign }
   hadamard(values, shown, again = false, meet = meet)
   if INVERSE { values *= sign }
-  if column < INPUTS { store(output[row, column :+ MINE], values) }
+  let results = if UPDATED { input.updated } else { output }
+  if column < INPUTS { store(results[row, column :+ MINE], values) }
 }

@@ -117,6 +117,7 @@ impl Emitter<'_> {
                 };
                 format!("{name}.f32 $0, $1;")
             }
+            Op::Opaque => "mov.b32 $0, $1;".to_owned(),
             Op::Convert => return self.float_to_integer(inst, args[0]),
             Op::Permute => "prmt.b32 $0, $1, $2, $3;".to_owned(),
             Op::Logic3(table) => format!("lop3.b32 $0, $1, $2, $3, {table:#04x};"),
@@ -341,6 +342,7 @@ impl Emitter<'_> {
                     (Scalar::F16, 1) => ("m16n8k8", "f32.f16.f16.f32"),
                     (Scalar::F16, 2) => ("m16n8k16", "f32.f16.f16.f32"),
                     (Scalar::BF16, 2) => ("m16n8k16", "f32.bf16.bf16.f32"),
+                    (Scalar::F32, 2) => ("m16n8k8", "f32.tf32.tf32.f32"),
                     (Scalar::I8, 2) => ("m16n8k32", "s32.s8.s8.s32"),
                     _ => return None,
                 };

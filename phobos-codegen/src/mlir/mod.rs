@@ -113,7 +113,8 @@ struct Emitter<'k> {
 impl Emitter<'_> {
     fn declare_parameters(&mut self) -> String {
         let contract = &self.kernel.contract;
-        // Tensors may overlap, and an earlier launch may still be writing them, so none is `noalias`.
+        // A launch refuses a written tensor that overlaps another. But other blocks, an earlier launch or a
+        // table's address may write it too, so none is `noalias`.
         let declared = contract.parameters.iter().map(|parameter| match parameter.kind {
             ParameterKind::Scalar => (bits_of(parameter.element), ""),
             _ => (GLOBAL_POINTER, " {llvm.align = 16 : i64}"),
@@ -210,6 +211,7 @@ impl Emitter<'_> {
             Op::Context(Context::Blocks(index)) => {
                 self.special_register(&format!("nctaid.{}", axis(index)?), 1, 1 << 31)
             }
+            Op::CheckBounds => return Some(Vec::new()),
             Op::Get(local) => self.out.get(self.locals[&local]),
             Op::Set(local) => {
                 self.out.set(self.locals[&local], args[0]);

@@ -2,6 +2,8 @@
 
 #[path = "../../../phobos-ir/tests/all/tiles/boosting.rs"]
 mod boosting;
+#[path = "../../../phobos-ir/tests/all/tiles/bounds.rs"]
+mod bounds;
 #[path = "../../../phobos-ir/tests/all/tiles/case.rs"]
 mod case;
 #[path = "../../../phobos-ir/tests/all/tiles/examples.rs"]
@@ -16,6 +18,8 @@ mod plain_cores;
 mod prefill;
 #[path = "../../../phobos-ir/tests/all/tiles/random.rs"]
 mod random;
+#[path = "../../../phobos-ir/tests/all/tiles/sums.rs"]
+mod sums;
 #[path = "../../../phobos-ir/tests/all/tiles/views.rs"]
 pub mod views;
 #[path = "../../../phobos-ir/tests/all/tiles/warpgroups.rs"]
@@ -158,6 +162,30 @@ fn the_library_is_right_on_the_card() {
     check_on_the_card(library());
 }
 
+fn views() -> [Vec<Case>; 3] {
+    [bounds::views_of_views(), bounds::products_of_views(), bounds::wide_indices()]
+}
+
+fn sums() -> [Vec<Case>; 6] {
+    use sums::*;
+    [narrow_sums(), scans_of_one_axis(), single_updates(), work_in_place(), signed_zeros(), products_of_f32()]
+}
+
+#[test]
+fn views_and_sums_assemble() {
+    assemble_without_spills(views().into_iter().chain(sums()));
+}
+
+#[test]
+fn views_end_where_they_say_on_the_card() {
+    check_on_the_card(views());
+}
+
+#[test]
+fn sums_are_right_on_the_card() {
+    check_on_the_card(sums());
+}
+
 #[test]
 fn random_programs_are_right_on_the_card() {
     check_on_the_card([random::programs()]);
@@ -175,7 +203,13 @@ fn every_case_assembles() {
         ops::orderings,
         random::programs,
     ];
-    let portable = examples().into_iter().chain(ops.map(|cases| cases())).chain(library()).flatten();
+    let portable = examples()
+        .into_iter()
+        .chain(ops.map(|cases| cases()))
+        .chain(library())
+        .chain(views())
+        .chain(sums())
+        .flatten();
     let by_warpgroups = warpgroups::operand_routes().into_iter().chain(warpgroups::nested_loops());
     let cases = portable.flat_map(|case| [(case.clone(), Chip::SM_75), (case, Chip::SM_90)]);
     for (Case { name, request, .. }, chip) in cases.chain(by_warpgroups.map(|case| (case, Chip::SM_90))) {

@@ -96,7 +96,18 @@ impl<'p, 'k> Elaborator<'p, 'k> {
     }
 
     pub(super) fn unify(&mut self, args: &[Val<'p>]) -> Result<Vec<Value>> {
-        let ty = self.common_type(args)?;
+        let is_unsigned = |arg: &Val<'p>| matches!(*arg, Val::Run(value) if matches!(self.ir.ty(value).element, Scalar::U32 | Scalar::U64));
+        let mut args = args.to_vec();
+        if args.iter().any(is_unsigned) {
+            for arg in &mut args {
+                if let Val::Run(sum) = arg
+                    && self.unsigned_sums.contains(sum)
+                {
+                    *sum = self.ir.convert(*sum, Scalar::U32);
+                }
+            }
+        }
+        let ty = self.common_type(&args)?;
         args.iter().map(|arg| self.coerce_run(arg, ty)).collect()
     }
 

@@ -2,7 +2,7 @@
 
 use super::value::{Ty, Val};
 use super::{Elaborator, MAX_VECTOR, Result, intrinsics};
-use crate::ir::{Binary, Op, Unary};
+use crate::ir::{Binary, Op, Scalar, Unary};
 
 const UNARY: [(&str, Unary); 14] = [
     ("abs", Unary::Abs),
@@ -89,7 +89,8 @@ impl<'p> Elaborator<'p, '_> {
         };
         match (name, args.as_slice()) {
             ("min" | "max", [a, b]) => self.binary(combiner, a, b),
-            ("min" | "max" | "sum", [values]) => self.reduce(combiner, values),
+            ("min" | "max", [values]) => self.reduce(combiner, values),
+            ("sum", [values]) => self.summing(values, |this, terms| this.reduce(combiner, terms)),
             ("fma", [_, _, _]) => self.fma(&args),
             ("where", [condition, yes, no]) => self.select(condition, yes, no),
             ("len", [Val::Vec(items)]) => Ok(Val::Int(items.len() as i128)),
@@ -117,9 +118,15 @@ impl<'p> Elaborator<'p, '_> {
             },
             ("dot" | "dot_t", [a, b]) => self.dot(a, b, name == "dot_t"),
             ("transpose", [tile]) => self.transpose(tile),
-            ("rowsum" | "rowmax" | "rowmin", [tile]) => self.reduce_tile(combiner, tile, &[1]).map(Val::Run),
-            ("cumsum", [values]) => self.cumsum(values, 0),
-            ("cumsum", [tile, axis]) => self.cumsum(tile, self.count(axis, 0, 1)?),
+            ("rowmax" | "rowmin", [tile]) => self.reduce_tile(combiner, tile, &[1]).map(Val::Run),
+            ("rowsum", [tile]) => {
+                let tile = Val::Run(self.tile(tile)?.0);
+                self.summing(&tile, |this, terms| this.reduce_tile(combiner, terms, &[1]).map(Val::Run))
+            }
+            ("cumsum", [values]) => self.summing(values, |this, terms| this.cumsum(terms, 0)),
+            ("cumsum", [tile, axis]) => {
+                self.summing(tile, |this, terms| this.cumsum(terms, this.count(axis, 0, 1)?))
+            }
             ("gather", [source, indices @ ..]) if (1..=2).contains(&indices.len()) => {
                 self.gather(source, indices)
             }
@@ -132,6 +139,27 @@ impl<'p> Elaborator<'p, '_> {
                 usage_among(&USAGE, name).map_or(format!("{name}(x)"), str::to_owned)
             )),
         }
+    }
+
+    /// Adds up `values` by `sum`. Integers of 8 and 16 bits are summed in `i32`, as `dot` sums them.
+    pub(super) fn summing(
+        &mut self,
+        values: &Val<'p>,
+        sum: impl FnOnce(&mut Self, &Val<'p>) -> Result<Val<'p>>,
+    ) -> Result<Val<'p>> {
+        let values = self.operand(values)?;
+        let element = match self.type_of(&values).flattened().0 {
+            Ty::Run(ty) if ty.element.is_integer() && ty.element.bytes() < 4 => ty.element,
+            _ => return sum(self, &values),
+        };
+        let terms = self.cast(&values, Scalar::I32)?;
+        let sums = sum(self, &terms)?;
+        for leaf in self.leaves(&sums)? {
+            if let (Val::Run(total), false) = (leaf, element.is_signed()) {
+                self.unsigned_sums.insert(total);
+            }
+        }
+        Ok(sums)
     }
 
     /// Combines a thread's vector, pair by pair, or a whole tile.

@@ -1,6 +1,7 @@
 //! Calls: inlining functions, building records, and casts.
 
 use super::control::{Exit, Flow, Frame};
+use super::ranks::Rank;
 use super::value::{Scope, Ty, Val};
 use super::{Elaborator, Result};
 use crate::Span;
@@ -17,6 +18,8 @@ impl<'p> Elaborator<'p, '_> {
         arguments: &'p [Argument],
         scope: &Scope<'p>,
     ) -> Result<Val<'p>> {
+        let sums_over_threads = matches!(option, Some(CallOption::Over(_)))
+            && matches!(&callee.kind, ast::ExprKind::Name(name) if name == "sum" || name == "cumsum");
         let (callee, word) = match option {
             Some(CallOption::Over(group)) => (self.collective(callee, group)?, None),
             Some(CallOption::Word(word)) => (self.eval(callee, scope)?, Some(word.text.as_str())),
@@ -53,7 +56,18 @@ impl<'p> Elaborator<'p, '_> {
             ));
         }
         match (callee, places.as_slice()) {
-            (Val::Function(function, captured), _) => self.inline(function, captured, &places),
+            (Val::Function(function, captured), [(value, span)]) if sums_over_threads => {
+                self.summing(value, |this, terms| this.inline(function, captured, &[(terms.clone(), *span)]))
+            }
+            (Val::Function(function, captured), _) => {
+                let result = self.inline(function, captured, &places)?;
+                // The standard library takes a tile of one axis as a row, and gives it back as it came.
+                let args: Vec<_> = places.into_iter().map(|(place, _)| place).collect();
+                if self.is_standard(function.name.span) && self.rank_of(&args) == Rank::One {
+                    self.set_rank(&result, Rank::One);
+                }
+                Ok(result)
+            }
             (Val::Builtin(name), _) => {
                 self.builtin(name, word, &places.into_iter().map(|(place, _)| place).collect::<Vec<_>>())
             }
@@ -92,7 +106,7 @@ impl<'p> Elaborator<'p, '_> {
         )
     }
 
-    fn cast(&mut self, value: &Val<'p>, to: Scalar) -> Result<Val<'p>> {
+    pub(super) fn cast(&mut self, value: &Val<'p>, to: Scalar) -> Result<Val<'p>> {
         let value = self.operand(value)?;
         self.elementwise(&[value], &mut |this, args| {
             Ok(Val::Run(match args[0] {

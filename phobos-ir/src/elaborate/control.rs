@@ -73,8 +73,12 @@ impl<'p> Elaborator<'p, '_> {
         mut arm: impl FnMut(&mut Self, bool) -> Result<Flow>,
     ) -> Result<Flow> {
         let mark = self.variables.writes.len();
+        let start = self.accesses.checkpoint();
         let (yes, after_yes) = self.conditional(&[condition], |this| arm(this, true))?;
+        let mut writes = self.accesses.end_arm(start, &yes, after_yes);
         let (no, after_no) = self.conditional(&[condition], |this| arm(this, false))?;
+        writes.extend(self.accesses.end_arm(start, &no, after_no));
+        self.accesses.join(writes);
         self.forget_writes_since(mark);
         self.ir.structured(Op::If, &[condition], vec![yes, no]);
         Ok(if after_yes == after_no { after_yes } else { Flow::Continues })
@@ -87,7 +91,7 @@ impl<'p> Elaborator<'p, '_> {
         bounds: &[Value],
         fill: impl FnOnce(&mut Self) -> Result<Flow>,
     ) -> Result<Block> {
-        let mark = self.variables.writes.len();
+        let (mark, start) = (self.variables.writes.len(), self.accesses.checkpoint());
         let (block, _) = self.conditional(bounds, |this| {
             // An earlier turn may have written any local.
             this.variables.latest.clear();
@@ -95,6 +99,9 @@ impl<'p> Elaborator<'p, '_> {
         })?;
         self.forget_writes_since(mark);
         self.frame.breaks.retain(|&target| target != label);
+        self.accesses.land(&Op::Continue(label));
+        self.check_next_round(start)?;
+        self.accesses.land(&Op::Break(label));
         Ok(block)
     }
 
@@ -126,6 +133,7 @@ impl<'p> Elaborator<'p, '_> {
         let (first_value, mark) = (self.ir.kernel.values.len(), self.variables.writes.len());
         self.ir.open();
         let mut flow = fill(self)?;
+        self.accesses.land(&Op::Break(label));
         let mut early = self.frame.breaks.iter().filter(|&&target| target == label).count();
         self.frame.breaks.retain(|&target| target != label);
         if self.ir.pop_if(|last: &Inst| last.op == Op::Break(label)) {

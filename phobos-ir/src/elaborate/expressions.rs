@@ -159,7 +159,12 @@ impl<'p> Elaborator<'p, '_> {
         let start = self.start_of(&place)?;
         let element = self.eval_element(element, scope)?;
         let sizes = self.each(dims, |this, dim| this.eval(dim, scope))?;
-        Ok(self.dense_view(start, element, &sizes)?.into())
+        let mut reshaped = self.dense_view(start, element, &sizes)?;
+        // A row that is missing is missing in any shape.
+        if let Val::View(source) = &place {
+            (reshaped.indexed, reshaped.of_tile) = (source.indexed.clone(), source.of_tile);
+        }
+        Ok(reshaped.into())
     }
 
     fn subscripted(

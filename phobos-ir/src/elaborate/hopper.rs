@@ -79,9 +79,7 @@ impl<'p> Elaborator<'p, '_> {
         };
         let whole = (place.displacement, ir.known(offset)) == (0, Some(0))
             && (view.element, view.axes.len()) == (parameter.element, dims.len())
-            && view.axes.iter().zip(dims).all(|(axis, &dim)| {
-                ir.known(axis.start) == Some(0) && is(axis.length, dim) && is(axis.limit, dim)
-            });
+            && view.axes.iter().zip(dims).all(|(axis, &dim)| self.is_whole(axis) && is(axis.limit, dim));
         whole.then_some(index)
     }
 

@@ -201,6 +201,8 @@ impl<'p> Elaborator<'p, '_> {
                 let mut values = vec![view.origin.offset];
                 values.extend(self.each(operands, |this, operand| this.scalar_arg(operand, element))?);
                 view.of_tile.into_iter().for_each(|local| self.variables.forget(local));
+                self.check_bounds(view);
+                self.note_write(view);
                 Ok(Some(Val::Run(
                     self.per_thread(Op::Atomic(view.origin.place, op, order), &values, element, 1)[0],
                 )))

@@ -6,6 +6,7 @@
 //! is therefore checked for each use, and a branch that is not taken may name what the chip lacks.
 
 mod arithmetic;
+mod bounds;
 mod builtins;
 mod calls;
 mod choices;
@@ -15,6 +16,8 @@ mod expressions;
 mod hopper;
 mod intrinsics;
 mod names;
+mod overwrites;
+mod ranks;
 mod signature;
 mod statements;
 mod tables;
@@ -24,7 +27,7 @@ mod value;
 mod variables;
 mod views;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 pub(crate) use self::choices::Configuration;
 use self::value::Val;
@@ -98,6 +101,9 @@ fn elaborate<'p, T>(
         globals: HashMap::new(),
         tabulated: HashMap::new(),
         variables: variables::Variables::default(),
+        accesses: overwrites::Accesses::default(),
+        ranks: ranks::Ranks::default(),
+        unsigned_sums: HashSet::new(),
         frame: control::Frame::default(),
         steps: 0,
         depth: 0,
@@ -116,6 +122,10 @@ struct Elaborator<'p, 'k> {
     /// The vectors that have become constants in memory, by address. Each is held so that this stays its own.
     tabulated: HashMap<*const Val<'p>, (Val<'p>, usize)>,
     variables: variables::Variables,
+    accesses: overwrites::Accesses,
+    ranks: ranks::Ranks,
+    /// The `i32` sums of `u8` or `u16`, which may become unsigned with no cast.
+    unsigned_sums: HashSet<ir::Value>,
     frame: control::Frame<'p>,
     steps: usize,
     depth: usize,

@@ -106,8 +106,11 @@ impl<'p> Elaborator<'p, '_> {
                 };
                 (attributes.min_blocks, attributes.max_registers) = (limit(0, 1, 32)?, limit(1, 24, 255)?);
             }
-            ("tensorcore", []) => attributes.tensor_cores = true,
-            ("tensorcore", [kind]) if says(kind, "wmma") => attributes.tensor_cores = true,
+            ("tensorcore", []) => attributes.tensor_cores = Some(Scalar::F32),
+            ("tensorcore", [kind]) if says(kind, "tf32") || says(kind, "wmma") => {
+                attributes.tensor_cores = Some(Scalar::F32)
+            }
+            ("tensorcore", [kind]) if says(kind, "f16") => attributes.tensor_cores = Some(Scalar::F16),
             ("pipeline", []) => attributes.pipeline_depth = None,
             ("pipeline", [depth]) if says(depth, "off") => attributes.pipeline_depth = Some(1),
             ("pipeline", [depth]) => {

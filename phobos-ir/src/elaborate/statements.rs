@@ -1,7 +1,10 @@
 //! Statements.
 
 use super::control::Flow;
+use super::overwrites::as_memory;
+use super::ranks::Rank;
 use super::value::{Scope, Ty, Val};
+use super::views::View;
 use super::{Elaborator, MAX_VECTOR, Result};
 use crate::ir::{Base, Inst, Op, Unary};
 use crate::syntax::ast::{Binding, Expr, ExprKind, Range, Shaped, Statement, StatementKind, Unroll};
@@ -22,7 +25,12 @@ impl<'p> Elaborator<'p, '_> {
     fn statement(&mut self, statement: &'p StatementKind, scope: &mut Scope<'p>) -> Result<Flow> {
         match statement {
             StatementKind::Let(binding) => {
-                let value = self.initial_value(binding, scope)?;
+                let mut value = self.initial_value(binding, scope)?;
+                let is_tensor =
+                    binding.ty.is_some() || matches!(binding.value.kind, ExprKind::Reinterpret(_));
+                if let (Val::View(view), false) = (&value, is_tensor) {
+                    value = self.fresh_view(View::clone(view))?;
+                }
                 self.note_variable(&binding.name, &value);
                 scope.bind(&binding.name.text, value);
             }
@@ -42,7 +50,7 @@ impl<'p> Elaborator<'p, '_> {
                 let place = self.place(target, scope)?;
                 let mut value = self.eval(value, scope)?;
                 if let Some(op) = op {
-                    let old = self.read(&place)?;
+                    let old = self.read(&as_memory(&place))?;
                     value = self.binary(*op, &old, &value)?;
                 }
                 self.write(&place, &value)?;
@@ -78,7 +86,13 @@ impl<'p> Elaborator<'p, '_> {
         let value = self.eval(&binding.value, scope)?;
         self.at(binding.value.span, |this| match (&binding.ty, &value) {
             (_, Val::Nothing) => this.mismatch("a value", &value),
-            (Some(ty), _) => this.fit(&value, ty, &mut Vec::new(), &mut scope.clone()),
+            (Some(ty), _) => {
+                let fitted = this.fit(&value, ty, &mut Vec::new(), &mut scope.clone())?;
+                if let ExprKind::Shaped { kind: Shaped::Tile, dims, .. } = &ty.kind {
+                    this.set_rank(&fitted, Rank::of(dims.len()));
+                }
+                Ok(fitted)
+            }
             (None, _) => Ok(value.clone()),
         })
     }

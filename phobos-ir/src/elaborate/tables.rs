@@ -98,14 +98,18 @@ impl<'p> Elaborator<'p, '_> {
             return self
                 .fail("a table's tensors lie apart, so its first subscript is one index and no slice");
         };
-        let address = self.subscript_view(addresses, std::slice::from_ref(first), scope)?;
-        let offset = self.read(&address).and_then(|address| self.materialize(&address))?;
-        self.ir.kernel.values[offset].zero_bits = TENSOR_ALIGNMENT.ilog2() as u8;
-        self.subscript_view(
-            &View { origin: Address { offset, ..entry.origin }, ..entry.clone() },
-            rest,
-            scope,
-        )
+        let Val::View(listed) = self.subscript_view(addresses, std::slice::from_ref(first), scope)? else {
+            return self.fail("a table's first subscript is an index");
+        };
+        // An index outside the table gives a null address, and masks the tensor's tiles.
+        let (inside, (_, index)) = (self.indices_are_inside(&listed), &listed.indexed[0]);
+        let (zero, null) = (self.ir.int(Scalar::I32, 0), self.ir.int(Scalar::I64, 0));
+        let index = self.ir.select(inside, *index, zero);
+        let address = self.index_view(addresses, 0, index);
+        let address = self.load_run(&address, None).and_then(|address| self.materialize(&address))?;
+        self.ir.kernel.values[address].zero_bits = TENSOR_ALIGNMENT.ilog2() as u8;
+        let origin = Address { offset: self.ir.select(inside, address, null), ..entry.origin };
+        self.subscript_view(&View { origin, indexed: listed.indexed.clone(), ..entry.clone() }, rest, scope)
     }
 
     /// The value of the `table` parameter of this index.

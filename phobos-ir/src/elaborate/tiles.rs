@@ -1,11 +1,12 @@
 //! Tile loads, stores and builtins.
 
+use super::bounds::Clipped;
+use super::ranks::Rank;
 use super::types::widens;
 use super::value::Val;
 use super::views::{Axis, View};
 use super::{Elaborator, Result};
-use crate::GridSize;
-use crate::ir::{Binary, Compare, Context, Op, Scalar, Shape, TileView, Type, Value};
+use crate::ir::{Binary, Op, Scalar, Shape, TileView, Type, Value};
 
 impl<'p> Elaborator<'p, '_> {
     /// A view as the op, args and type of a tile access.
@@ -13,22 +14,25 @@ impl<'p> Elaborator<'p, '_> {
         let ty = self.tile_type(view.element, &self.known_lengths(view)?)?;
         let (zero, one) = (self.ir.int(Scalar::I32, 0), self.ir.int(Scalar::I32, 1));
         let stride = self.ir.int(view.origin.place.base.offset_type(), 0);
-        let only_row = Axis { stride, start: zero, length: one, limit: one };
-        let (mut rows, columns) =
-            (if view.axes.len() == 2 { view.axes[0] } else { only_row }, view.axes[view.axes.len() - 1]);
-        let mut masked = [rows, columns].map(|axis| !self.stays_inside(axis));
-        // Where an index is outside the tensor, the matrix has no rows.
-        for &(axis, index) in &view.indexed {
-            let start = self.ir.binary(Binary::Add, axis.start, index);
-            if !self.stays_inside(Axis { start, length: one, ..axis }) && !self.is_block_of(start, axis.limit)
-            {
-                let [start, limit] = [start, axis.limit].map(|value| self.ir.convert(value, Scalar::U32));
-                let inside = self.ir.compare(Compare::Lt, start, limit);
-                (rows.limit, masked[0]) = (self.ir.select(inside, rows.limit, zero), true);
+        let only_row = Axis { stride, start: zero, length: one, limit: one, enclosing: Vec::new() };
+        let axes =
+            [if view.axes.len() == 2 { &view.axes[0] } else { &only_row }, &view.axes[view.axes.len() - 1]];
+        // The matrix is the part of the tensor that the enclosing views leave.
+        let mut origin = view.origin;
+        let [mut rows, columns] = axes.map(|axis| {
+            let Clipped { first, axis } = self.clip(axis);
+            if self.ir.known(first) != Some(0) {
+                origin = self.ir.advance(origin, first, axis.stride);
             }
-        }
+            axis
+        });
+        let mut masked = [&rows, &columns].map(|axis| !self.stays_inside(axis));
+        // Where an index is outside its axis, the matrix has no rows.
+        let inside = self.indices_are_inside(view);
+        rows.limit = self.ir.select(inside, rows.limit, zero);
+        masked[0] |= self.ir.known(inside) != Some(1);
         let args = vec![
-            view.origin.offset,
+            origin.offset,
             rows.stride,
             columns.stride,
             rows.start,
@@ -36,35 +40,15 @@ impl<'p> Elaborator<'p, '_> {
             rows.limit,
             columns.limit,
         ];
-        Ok((TileView { place: view.origin.place, masked }, args, ty))
-    }
-
-    /// Whether `index` is the block's, along an axis where `@grid` has `limit` blocks.
-    fn is_block_of(&self, index: Value, limit: Value) -> bool {
-        match (self.ir.origin(index), self.ir.origin(limit), &self.ir.kernel.contract.grid) {
-            (Some((&Op::Context(Context::Block(axis)), _)), Some((&Op::Extent(extent), _)), Some(grid)) => {
-                grid[axis] == GridSize::Extent(extent)
-            }
-            _ => false,
-        }
-    }
-
-    /// Whether constants or `@aligned` say that a window does not cross the tensor's edge.
-    fn stays_inside(&self, axis: Axis) -> bool {
-        let length = self.ir.known(axis.length).unwrap_or(1);
-        if let (Some(start), Some(limit)) = (self.ir.known(axis.start), self.ir.known(axis.limit)) {
-            return start >= 0 && start + length <= limit;
-        }
-        let Some((&Op::Extent(extent), _)) = self.ir.origin(axis.limit) else { return false };
-        let promised = i128::from(self.ir.kernel.contract.extents[extent].multiple_of);
-        let on_boundary = length.count_ones() == 1
-            && u32::from(self.ir.kernel.values[axis.start].zero_bits) >= length.trailing_zeros();
-        promised > 1 && length > 1 && promised % length == 0 && on_boundary
+        Ok((TileView { place: origin.place, masked }, args, ty))
     }
 
     pub(super) fn load_tile(&mut self, view: &View) -> Result<Value> {
         let (window, args, ty) = self.tile_window(view)?;
-        Ok(self.ir.emit(Op::TileLoad(window), &args, ty))
+        self.note_read(view)?;
+        let tile = self.ir.emit(Op::TileLoad(window), &args, ty);
+        self.set_rank(&Val::Run(tile), Rank::of(view.axes.len()));
+        Ok(tile)
     }
 
     pub(super) fn store_tile(&mut self, view: &View, value: &Val<'p>) -> Result<()> {
@@ -83,10 +67,11 @@ impl<'p> Elaborator<'p, '_> {
         }
         args.push(self.coerce_run(&value, ty)?);
         self.ir.effect(Op::TileStore(window), &args);
+        self.note_write(view);
         Ok(())
     }
 
-    fn tile(&mut self, value: &Val<'p>) -> Result<(Value, Shape)> {
+    pub(super) fn tile(&mut self, value: &Val<'p>) -> Result<(Value, Shape)> {
         let tile = match value {
             Val::View(view) => self.load_tile(view)?,
             &Val::Run(tile) => tile,
@@ -119,32 +104,59 @@ impl<'p> Elaborator<'p, '_> {
         Ok(tile)
     }
 
-    /// Running sums along a thread's vector, a slice with one axis, or an axis of a tile.
+    /// Running sums along a thread's vector, or along an axis of a tile.
     pub(super) fn cumsum(&mut self, values: &Val<'p>, axis: usize) -> Result<Val<'p>> {
-        let across = axis == 1 || matches!(values, Val::View(view) if view.axes.len() == 1);
-        let mut values = self.operand(values)?;
         if axis == 0 && matches!(values, Val::Vec(_)) {
-            return self.call_prelude("cumsum_of_vector", &[values]);
+            return self.call_prelude("cumsum_of_vector", std::slice::from_ref(values));
         }
+        let (mut tile, [rows, columns]) = self.tile(values)?;
+        let rank = self.rank(tile);
+        let across = match rank {
+            _ if axis == 1 || rows > 1 || columns == 1 => axis == 1,
+            Rank::One | Rank::Two => rank == Rank::One,
+            Rank::Unknown | Rank::Mixed => {
+                return self.fail(
+                    "this tile may have one axis, or be one row of two, down which there is nothing to sum; \
+                     write `cumsum(x, 1)` to sum along it",
+                );
+            }
+        };
         if across {
-            values = self.transpose(&values)?;
+            tile = self.transpose(&Val::Run(tile)).and_then(|column| self.materialize(&column))?;
         }
-        let (tile, _) = self.tile(&values)?;
         let element = self.ir.ty(tile).element;
         let wide = self.ir.convert(tile, if widens(element, Scalar::F32) { Scalar::F32 } else { element });
         let sums = self.call_prelude("cumsum_of_tile", &[Val::Run(wide)])?;
         let sums = self.narrowed(&sums, element)?;
-        if across { self.transpose(&sums) } else { Ok(sums) }
+        let sums = if across { self.transpose(&sums)? } else { sums };
+        self.set_rank(&sums, rank);
+        Ok(sums)
+    }
+
+    /// A view cut down to the elements that exist, and what to add to an index along each axis to make up for it.
+    fn gather_source(&mut self, view: &View) -> (View, Vec<Value>) {
+        let (inside, zero) = (self.indices_are_inside(view), self.ir.int(Scalar::I32, 0));
+        let cut = |axis: &Axis| {
+            let mut bounded = axis.clone();
+            bounded.enclosing.extend((!self.is_whole(axis)).then_some([axis.start, axis.length]));
+            let Clipped { first, axis: clipped } = self.clip(&bounded);
+            let length = self.ir.select(inside, clipped.limit, zero);
+            (Axis { start: first, length, enclosing: Vec::new(), ..*axis }, clipped.start)
+        };
+        let (axes, shifts) = view.axes.iter().map(cut).unzip();
+        (View { axes, ..view.clone() }, shifts)
     }
 
     pub(super) fn gather(&mut self, source: &Val<'p>, indices: &[Val<'p>]) -> Result<Val<'p>> {
-        let is_whole = |axis: &Axis| self.ir.known(axis.start) == Some(0) && axis.length == axis.limit;
         let view = match source {
-            // A slice of known size is read as a tile, so that it is masked like one.
-            Val::View(view)
-                if (view.axes.iter().all(is_whole) && view.indexed.is_empty())
-                    || self.known_lengths(view).is_err() =>
-            {
+            Val::View(view) if !view.axes.is_empty() => {
+                let mut position = view.axes.iter().map(|axis| axis.start).chain([view.origin.offset]);
+                if position.any(|value| self.is_per_thread(value)) {
+                    return self.fail(
+                        "`gather` is the whole block's, so its source must be the same in every thread",
+                    );
+                }
+                self.note_read(view)?;
                 View::clone(view)
             }
             _ => {
@@ -161,15 +173,26 @@ impl<'p> Elaborator<'p, '_> {
                 indices.len()
             ));
         }
+        let (view, shifts) = self.gather_source(&view);
         let mut args = vec![Val::from(view)];
-        for index in indices {
+        for (index, shift) in indices.iter().zip(shifts) {
             let (tile, _) = self.tile(index)?;
             if !self.ir.ty(tile).element.is_integer() {
                 return self.mismatch("a tile of integers", index);
             }
-            args.push(Val::Run(tile));
+            args.push(match self.ir.known(shift) {
+                Some(0) => Val::Run(tile),
+                _ => {
+                    let wide = Val::Run(self.ir.convert(tile, Scalar::I64));
+                    self.binary(Binary::Add, &wide, &Val::Run(shift))?
+                }
+            });
         }
-        self.call_prelude(if indices.len() == 1 { "gather_from_row" } else { "gather_from_matrix" }, &args)
+        let gathered = self
+            .call_prelude(if indices.len() == 1 { "gather_from_row" } else { "gather_from_matrix" }, &args)?;
+        let rank = self.rank_of(indices);
+        self.set_rank(&gathered, rank);
+        Ok(gathered)
     }
 
     /// `iota(length)`, or `iota(rows, columns, axis)`.
@@ -181,7 +204,9 @@ impl<'p> Elaborator<'p, '_> {
         };
         let sizes = self.each(sizes, |this, size| this.count(size, 1, i32::MAX as usize))?;
         let ty = self.tile_type(Scalar::I32, &sizes)?;
-        Ok(Val::Run(self.ir.emit(Op::Iota(axis), &[], ty)))
+        let tile = Val::Run(self.ir.emit(Op::Iota(axis), &[], ty));
+        self.set_rank(&tile, Rank::of(sizes.len()));
+        Ok(tile)
     }
 
     pub(super) fn dot(&mut self, a: &Val<'p>, b: &Val<'p>, transposed: bool) -> Result<Val<'p>> {

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::overwrites::as_memory;
 use super::value::{Scope, Ty, Val};
 use super::{Elaborator, MAX_VECTOR, Result};
 use crate::ir::{Op, Scalar, Type, Value};
@@ -183,6 +184,9 @@ impl<'p> Elaborator<'p, '_> {
                 return self.coerce_run(&loaded, ty);
             }
             Val::Run(given) if widens(self.ir.ty(given).element, element) => self.ir.convert(given, element),
+            Val::Run(sum) if self.unsigned_sums.contains(&sum) && widens(Scalar::U32, element) => {
+                self.ir.convert(sum, element)
+            }
             Val::Run(_) | Val::Int(_) | Val::Float(_) | Val::Bool(_) => {
                 let remedy = match (element, value) {
                     (Scalar::Bool, _) => "compare it, as in `x != 0`".to_owned(),
@@ -262,7 +266,7 @@ impl<'p> Elaborator<'p, '_> {
             }
         }
         if fits {
-            Ok(value.clone())
+            Ok(as_memory(value))
         } else {
             self.mismatch(&format!("`{}`", self.program.sources.text(declared.span)), value)
         }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::ranks::Rank;
 use super::value::{Ty, Val};
 use super::{Elaborator, Result};
 use crate::ir::{Context, Handle, Holder, Local, Op, Value, Variable};
@@ -111,6 +112,9 @@ impl<'p> Elaborator<'p, '_> {
                 if self.variables.per_thread_locals.contains(&local) {
                     self.mark_per_thread(&[value]);
                 }
+                if let Some(&rank) = self.ranks.locals.get(&local) {
+                    self.set_rank(&Val::Run(value), rank);
+                }
                 self.variables.latest.insert(local, value);
                 Ok(Val::Run(value))
             }
@@ -128,6 +132,9 @@ impl<'p> Elaborator<'p, '_> {
                 let value = self.coerce_run(value, self.ir.kernel.locals[local].ty)?;
                 if self.variables.divergence > 0 || self.is_per_thread(value) {
                     self.variables.per_thread_locals.insert(local);
+                }
+                if self.is_tile(place) {
+                    self.note_tile_set(local, value)?;
                 }
                 self.ir.set(local, value);
                 self.variables.forget(local);
@@ -150,6 +157,21 @@ impl<'p> Elaborator<'p, '_> {
             }
             _ => self.fail("a `let`, a constant or a parameter cannot be assigned to; declare it with `var`"),
         }
+    }
+
+    /// A tile variable and its values share one rank. A write to it changes the slices that were cut from it.
+    fn note_tile_set(&mut self, local: Local, value: Value) -> Result<()> {
+        let own = self.rank(value);
+        let rank = self.ranks.locals.entry(local).or_default();
+        *rank = rank.join(own);
+        if let (Rank::Unknown, rank) = (own, *rank) {
+            self.set_rank(&Val::Run(value), rank);
+        }
+        if self.ir.kernel.locals[local].home.is_some() {
+            let whole = self.view_of_tile(local, 0)?;
+            self.note_write(&whole);
+        }
+        Ok(())
     }
 
     /// Notes for traces where a name is held, if it is a number, a tile or a vector at run time.

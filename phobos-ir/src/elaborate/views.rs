@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use super::overwrites::Lineage;
+use super::types::widens;
 use super::value::{Scope, Ty, Val};
 use super::{Elaborator, MAX_VECTOR, Result};
 use crate::ir::{Access, Address, Base, Binary, Local, Scalar, Type, Value};
@@ -20,9 +22,10 @@ pub(super) struct View {
     pub indexed: Vec<(Axis, Value)>,
     /// The tile variable that this is a part of.
     pub of_tile: Option<Local>,
+    pub lineage: Lineage,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Axis {
     /// In bytes.
     pub stride: Value,
@@ -30,6 +33,8 @@ pub(super) struct Axis {
     pub length: Value,
     /// The tensor's own length.
     pub limit: Value,
+    /// The start and length of each view that this was cut from, and may reach out of.
+    pub enclosing: Vec<[Value; 2]>,
 }
 
 impl From<View> for Val<'_> {
@@ -63,12 +68,13 @@ impl<'p> Elaborator<'p, '_> {
         let mut axes = Vec::new();
         for size in sizes.iter().rev() {
             let limit = self.coerce_run(size, Scalar::I32)?;
-            axes.insert(0, Axis { stride, start: self.ir.int(Scalar::I32, 0), length: limit, limit });
+            let start = self.ir.int(Scalar::I32, 0);
+            axes.insert(0, Axis { stride, start, length: limit, limit, enclosing: Vec::new() });
             let count = row_stride.take().map_or(Ok(limit), |count| self.coerce_run(&count, Scalar::I32))?;
             let count = self.ir.convert(count, offsets);
             stride = self.ir.binary(Binary::Mul, stride, count);
         }
-        Ok(View { element, origin, axes, indexed: Vec::new(), of_tile: None })
+        Ok(View { element, origin, axes, indexed: Vec::new(), of_tile: None, lineage: Lineage::default() })
     }
 
     /// Lane code reaches a tile through shared memory, so indexing one gives it a home there.
@@ -102,13 +108,23 @@ impl<'p> Elaborator<'p, '_> {
         }
     }
 
-    /// A position along an axis. No axis is longer than an `i32` can count.
-    fn eval_index(&mut self, expr: &'p Expr, scope: &Scope<'p>) -> Result<Value> {
+    /// A subscript, in its own integer type.
+    fn eval_subscript(&mut self, expr: &'p Expr, scope: &Scope<'p>) -> Result<Value> {
         let index = self.eval(expr, scope)?;
         self.at(expr.span, |this| match index {
             Val::Int(_) => this.coerce_run(&index, Scalar::I32),
-            _ => this.index_value(&index).map(|index| this.ir.convert(index, Scalar::I32)),
+            _ => this.index_value(&index),
         })
+    }
+
+    /// An index, or the start of a slice. No axis is longer than an `i32` can count.
+    fn eval_position(&mut self, expr: &'p Expr, scope: &Scope<'p>, is_index: bool) -> Result<Value> {
+        let position = self.eval_subscript(expr, scope)?;
+        // A `u32` that does not fit turns negative by itself. From there only a tile's slice could reach the tensor.
+        if self.ir.ty(position).element == Scalar::U32 && (is_index || self.is_per_thread(position)) {
+            return Ok(self.ir.convert(position, Scalar::I32));
+        }
+        Ok(self.position(position))
     }
 
     pub(super) fn subscript_view(
@@ -125,10 +141,10 @@ impl<'p> Elaborator<'p, '_> {
             ));
         }
         let (mut narrowed, mut kept) = (view.clone(), 0);
-        for (subscript, &axis) in subscripts.iter().zip(&view.axes) {
+        for (subscript, axis) in subscripts.iter().zip(&view.axes) {
             let (first, length) = match subscript {
                 Subscript::Index(expr) => {
-                    let index = self.eval_index(expr, scope)?;
+                    let index = self.eval_position(expr, scope, true)?;
                     if let (Some(at), Some(length)) = (self.ir.known(index), self.ir.known(axis.length))
                         && !(0..length).contains(&at)
                     {
@@ -140,20 +156,33 @@ impl<'p> Elaborator<'p, '_> {
                     continue;
                 }
                 Subscript::Run(first, length) => {
-                    (self.eval_index(first, scope)?, self.eval_index(length, scope)?)
+                    let (first, length) =
+                        (self.eval_position(first, scope, false)?, self.eval_subscript(length, scope)?);
+                    (first, self.saturated(length))
                 }
                 Subscript::Between(first, end) => {
                     let zero = self.ir.int(Scalar::I32, 0);
-                    let first = first.as_ref().map_or(Ok(zero), |first| self.eval_index(first, scope))?;
-                    let end = end.as_ref().map_or(Ok(axis.length), |end| self.eval_index(end, scope))?;
-                    (first, self.distance(first, end))
+                    let first = first.as_ref().map_or(Ok(zero), |first| self.eval_subscript(first, scope))?;
+                    let end = end.as_ref().map_or(Ok(axis.length), |end| self.eval_subscript(end, scope))?;
+                    self.start_and_length(first, end)
                 }
             };
-            narrowed.axes[kept] =
-                Axis { start: self.ir.binary(Binary::Add, axis.start, first), length, ..axis };
+            narrowed.axes[kept] = self.slice_axis(axis, first, length);
             kept += 1;
         }
-        Ok(narrowed.into())
+        self.fresh_view(narrowed)
+    }
+
+    /// The `i32` start and length of `first : end`, from integers of any type.
+    fn start_and_length(&mut self, first: Value, end: Value) -> (Value, Value) {
+        let are_narrow = [first, end].iter().all(|&bound| widens(self.ir.ty(bound).element, Scalar::I32));
+        let [first, end] = [first, end].map(|bound| self.saturated(bound));
+        if are_narrow {
+            return (first, self.distance(first, end));
+        }
+        let [wide_first, wide_end] = [first, end].map(|bound| self.ir.convert(bound, Scalar::I64));
+        let length = self.ir.binary(Binary::Sub, wide_end, wide_first);
+        (first, self.saturated(length))
     }
 
     /// The part of a view at `index` along the axis in this position.
@@ -207,7 +236,7 @@ impl<'p> Elaborator<'p, '_> {
             Some(lengths) if !lengths.contains(&0) => Ok(lengths),
             _ => self.fail(
                 "a slice that is read or written needs a positive length that is known at compile time; loop over \
-                 pieces of one size, as in `x[first :+ 128]`, which is masked at the tensor's edge",
+                 pieces of one size, as in `x[first :+ 128]`, which is masked at the end of `x`",
             ),
         }
     }
@@ -264,6 +293,10 @@ impl<'p> Elaborator<'p, '_> {
     pub(super) fn load_run(&mut self, view: &View, explicit: Explicit) -> Result<Val<'p>> {
         let (ty, access) = (self.run_type(view)?, self.access(view, explicit)?);
         self.spend(ty.flattened().1)?;
+        if explicit.is_none() {
+            self.note_read(view)?;
+        }
+        self.check_bounds(view);
         let mut scalars = Vec::new();
         for (start, count, alignment) in self.stretches(view, explicit)? {
             let per_thread = self.is_per_thread(start.offset);
@@ -295,6 +328,8 @@ impl<'p> Elaborator<'p, '_> {
         let value = self.narrowed(&value, view.element)?;
         let value = self.coerce(&value, &ty)?;
         let scalars = self.scalars(&value)?;
+        self.check_bounds(view);
+        self.note_write(view);
         let stretches = self.stretches(view, explicit)?;
         for (&(start, _, alignment), part) in
             stretches.iter().zip(scalars.chunks(scalars.len() / stretches.len()))

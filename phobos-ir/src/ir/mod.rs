@@ -110,7 +110,8 @@ pub struct Switches {
 pub struct Attributes {
     pub min_blocks: Option<u32>,
     pub max_registers: Option<u32>,
-    pub tensor_cores: bool,
+    /// If `dot` uses tensor cores, the type that they take `f32` operands in. They read an `f32` as TF32.
+    pub tensor_cores: Option<Scalar>,
     /// Buffers of a pipelined loop: 1 is off, and `None` leaves the choice to the compiler.
     pub pipeline_depth: Option<u32>,
     /// Whether the kernel may have more than 48 KiB of shared memory.

@@ -35,6 +35,8 @@ pub enum Op {
     Convert,
     /// `T -> U` of the same size.
     Bitcast,
+    /// `T -> T`, for 32-bit `T`: the same value, which ptxas can see through and LLVM cannot.
+    Opaque,
     /// `T.. -> U`: joins the bits of two to eight narrower scalars, the first lowest.
     Pack,
     /// `U -> T..`: the inverse of `Pack`.
@@ -137,7 +139,8 @@ pub enum Op {
     },
     /// `a: u32.., b: u32.., c0, c1, c2, c3 -> d0, d1, d2, d3`: `mma.sync` of shape m16n8, row by column.
     /// Two words of `a` and one of `b` are k8 for `f16`. Four and two are k16 for `f16` and `bf16`, which
-    /// accumulate in `f32`, and k32 for `i8`, which accumulates in `i32`.
+    /// accumulate in `f32`; k8 for `f32`, which is read as TF32, without its low 13 bits; and k32 for `i8`,
+    /// which accumulates in `i32`.
     Mma(Scalar),
     /// `u32.. ->`: orders earlier uses of registers before the `Wgmma`s that follow. It names the accumulators
     /// that they add to (not those that they first overwrite), and its args are their `a` words, so that all
@@ -186,6 +189,9 @@ pub enum Op {
     Print(Vec<String>),
     /// Ends the launch with a failed assertion that has this message.
     Fail(String),
+    /// `i32 first, length, view's first, view's length ->`: lane code is about to use these positions along an
+    /// axis of a view. The simulator faults if they leave it, and a card does nothing.
+    CheckBounds,
 
     /// `bool ->`, with a block for true and one for false.
     If,
@@ -443,6 +449,13 @@ impl SharedMatrix {
 }
 
 impl Base {
+    /// Whether a write to one of these may change the other, in global memory. A launch refuses a written tensor
+    /// that overlaps another, but cannot see the addresses in a table.
+    pub(crate) fn may_alias(self, other: Base) -> bool {
+        use Base::*;
+        self == other || matches!((self, other), (Entry(_), Entry(_) | Tensor(_)) | (Tensor(_), Entry(_)))
+    }
+
     /// The type of an offset from this base.
     pub fn offset_type(self) -> Scalar {
         match self {
@@ -458,7 +471,7 @@ impl Op {
         use Op::*;
         matches!(self, Const(_) | Parameter(_) | Extent(_) | Context(_))
             || matches!(self, Unary(_) | Binary(_) | Fma | Compare(_) | Select | Convert | Bitcast)
-            || matches!(self, Pack | Unpack | Permute | Logic3(_) | Dot4(_))
+            || matches!(self, Opaque | Pack | Unpack | Permute | Logic3(_) | Dot4(_))
             || matches!(self, Broadcast | Transpose | Iota(_) | Reduce(..) | TileScalar | Dot { .. })
     }
 
@@ -472,6 +485,7 @@ impl Op {
             LoadBox { .. } | StoreBox { .. } | StoreBoxCommit | StoreBoxWait(_) => Feature::BulkCopy,
             WgmmaFence { .. } | WgmmaCommit => Feature::Wgmma,
             Mma(Scalar::BF16) => Feature::Bf16,
+            Mma(Scalar::F32) => Feature::Tf32,
             Mma(_) if args > 7 => Feature::DeepMma,
             Wgmma { .. } | WgmmaWait { .. } | SetRegisters { .. } => Feature::Wgmma,
             WaitForPrevious | AllowNext => Feature::DependentLaunch,

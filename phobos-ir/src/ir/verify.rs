@@ -200,6 +200,7 @@ impl Verifier<'_> {
             (Op::Select, [Bool, a, b], [ty]) => a == ty && b == ty,
             (Op::Convert, [from], [to]) => *from != F16x2 && *to != F16x2,
             (Op::Bitcast, [from], [to]) => from.bytes() == to.bytes(),
+            (Op::Opaque, [from], [to]) => from == to && to.bytes() == 4,
             (Op::Pack, parts, [whole]) | (Op::Unpack, [whole], parts) => parts_of(parts, *whole),
             (Op::Permute | Op::Logic3(_), [U32, U32, U32], [U32]) => true,
             (Op::Dot4(_), [U32, U32, I32], [I32]) => true,
@@ -231,7 +232,7 @@ impl Verifier<'_> {
             }
             (Op::Mma(element), _, [sum, _, _, _]) => {
                 let (words, sums) = args.split_at(args.len().saturating_sub(4));
-                matches!((element, words.len(), sum), (F16, 3 | 6, F32) | (BF16, 6, F32) | (I8, 6, I32))
+                matches!((element, words.len(), sum), (F16, 3 | 6, F32) | (BF16 | F32, 6, F32) | (I8, 6, I32))
                     && all(words, U32)
                     && all(sums, *sum)
                     && all(results, *sum)
@@ -250,6 +251,7 @@ impl Verifier<'_> {
             (Op::Print(texts), values, []) => {
                 texts.len() == values.len() + 1 && values.iter().all(|ty| matches!(ty, I64 | U64 | F64))
             }
+            (Op::CheckBounds, [I32, I32, I32, I32], []) => true,
             (Op::If, [Bool], []) | (Op::Fail(_), [], []) => true,
             (Op::For { .. }, [_, _, _], [index]) => index.is_integer() && all(args, *index),
             (Op::Fence | Op::FenceAsync | Op::SyncWarp | Op::CopyCommit | Op::CopyWait(_), [], []) => true,

@@ -87,8 +87,9 @@ impl Announcer {
                     _ if op.written() == Some(base) => Usage::Write,
                     _ => Usage::Read,
                 };
-                let new =
-                    self.watched.get(&base).map(|&managed| Footprint { base, usage, managed, pattern: None });
+                let is_aliased = || self.watched.keys().any(|watched| watched.may_alias(base));
+                let managed = self.watched.get(&base).copied().or_else(|| is_aliased().then_some(false));
+                let new = managed.map(|managed| Footprint { base, usage, managed, pattern: None });
                 uses.extend(new.filter(|new| !uses.contains(new)));
             }
         });

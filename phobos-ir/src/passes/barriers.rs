@@ -166,7 +166,7 @@ impl Placer<'_> {
     }
 
     fn overlap(&self, a: Base, b: Base) -> bool {
-        let (Base::Shared(a), Base::Shared(b)) = (a, b) else { return a == b };
+        let (Base::Shared(a), Base::Shared(b)) = (a, b) else { return a.may_alias(b) };
         let (a, b) = (&self.kernel.shared[a], &self.kernel.shared[b]);
         a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes
     }

@@ -10,7 +10,10 @@ use std::collections::{HashMap, HashSet};
 use std::ptr;
 
 use crate::Diagnostic;
-use crate::ir::{Binary, Compare, Context, Handle, Inst, Kernel, LANES, Label, Op, Shuffle, Value};
+use crate::ir::{
+    Atomic, Base, Binary, Compare, Context, Handle, Inst, Kernel, LANES, Label, Op, Place, Shuffle, Unary,
+    Value,
+};
 
 /// A set of the flags below. With none, a value is uniform across the block.
 type Dependence = u8;
@@ -38,11 +41,15 @@ pub(super) fn check(kernel: &Kernel) -> Result<Divergent, Diagnostic> {
     graph.block(&kernel.body, entry);
     graph.spread();
 
-    let mut divergent = HashSet::new();
+    let used: HashSet<Value> = graph.controls.iter().flat_map(|(inst, _)| &inst.args).copied().collect();
+    let (mut divergent, mut updates) = (HashSet::new(), Updates::default());
     for &(inst, control) in &graph.controls {
         let dependence = graph.nodes[control].dependence;
         let operands = inst.args.iter().fold(0, |all, arg| all | graph.nodes[arg.index()].dependence);
-        if let Some(cause) = fault(kernel, inst, dependence, operands) {
+        let cause = fault(kernel, inst, dependence, operands)
+            .or_else(|| repeated_atomic(inst, dependence | operands, &used))
+            .or_else(|| updates.racing(kernel, inst, dependence | operands));
+        if let Some(cause) = cause {
             return Err(Diagnostic::new(inst.span, cause));
         }
         if dependence != 0 {
@@ -91,6 +98,54 @@ fn fault(kernel: &Kernel, inst: &Inst, control: Dependence, operands: Dependence
             Some(partial("this operation", "all 32 lanes of the warp", "lane"))
         }
         _ => None,
+    }
+}
+
+/// An atomic that no lane does differently reads as one update, and would be one for each thread.
+fn repeated_atomic(inst: &Inst, dependence: Dependence, used: &HashSet<Value>) -> Option<String> {
+    let Op::Atomic(_, kind, _) = inst.op else { return None };
+    let is_idempotent = matches!(kind, Atomic::Min | Atomic::Max | Atomic::And | Atomic::Or | Atomic::Swap);
+    let (group, one) = if dependence == 0 { ("block", "thread") } else { ("warp", "lane") };
+    (dependence & LANE == 0 && (!is_idempotent || used.contains(&inst.results[0]))).then(|| {
+        format!(
+            "every {one} of the {group} would repeat this atomic, on the same element with the same value; to do \
+             it once, put it under `if ctx.{one} == 0`, and to do it in each {one}, write the value as `per_thread(x)`"
+        )
+    })
+}
+
+/// The values that arithmetic has made of a load with no barrier since, each with the load's address.
+#[derive(Default)]
+struct Updates(HashMap<Value, (Place, Value)>);
+
+impl Updates {
+    /// Refuses `y[0] += x` where all warps do it alike: each may or may not see the others' stores.
+    fn racing(&mut self, kernel: &Kernel, inst: &Inst, dependence: Dependence) -> Option<String> {
+        use Binary::*;
+        match inst.op {
+            Op::Load(place, _) => self.0.extend(inst.results.iter().map(|&it| (it, (place, inst.args[0])))),
+            Op::Store(place, _) if dependence == 0 && kernel.contract.threads > LANES => {
+                // The barrier pass orders lane code's uses of a tile variable.
+                let is_tile =
+                    || kernel.locals.iter().any(|(_, it)| it.home.map(Base::Shared) == Some(place.base));
+                let updates =
+                    inst.args[1..].iter().any(|value| self.0.get(value) == Some(&(place, inst.args[0])));
+                let cause = "every thread of the block would update this same element, and their updates race; \
+                             to do it once, put it under `if ctx.thread == 0`";
+                return (updates && !is_tile()).then(|| cause.to_owned());
+            }
+            Op::Barrier { .. } => self.0 = HashMap::new(),
+            _ if kernel.handles_tiles(inst) => self.0 = HashMap::new(),
+            Op::Binary(Add | Sub | Mul | Div | Xor | Shl | Shr)
+            | Op::Unary(Unary::Neg)
+            | Op::Fma
+            | Op::Convert => {
+                let source = inst.args.iter().find_map(|arg| self.0.get(arg).copied());
+                self.0.extend(source.map(|source| (inst.results[0], source)));
+            }
+            _ => {}
+        }
+        None
     }
 }
 

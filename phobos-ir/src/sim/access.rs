@@ -175,6 +175,21 @@ impl Turn<'_, '_> {
         }
     }
 
+    /// Checks that each lane's positions along an axis lie in the view that they subscript.
+    pub fn check_bounds(&self, effect: &Effect) -> Outcome {
+        for lane in lanes_of(self.warp.active) {
+            let [first, length, start, extent] = [0, 1, 2, 3].map(|arg| self.operand(effect.args[arg], lane));
+            let at = first - start;
+            if at < 0 || at + length > extent {
+                let cause = format!(
+                    "overrun: {length} elements at {at} of a view, which has {extent} along that axis"
+                );
+                return Err(Fault::new(1 << lane, cause));
+            }
+        }
+        Ok(())
+    }
+
     #[cold]
     pub fn conflict(&self, target: &Located, at: usize, by: &Accessor, found: (Hazard, Stamp)) -> Box<Fault> {
         let (hazard, earlier) = found;

@@ -89,7 +89,7 @@ impl Arithmetic<'_> {
                 }
             }
             (Op::Convert, &[a]) => self.convert(a, to)?,
-            (Op::Bitcast, &[a]) => self.copy(a, to),
+            (Op::Bitcast | Op::Opaque, &[a]) => self.copy(a, to),
             (Op::Pack, parts) => {
                 for (part, bit) in parts.iter().zip((0..).step_by(8 * parts.first()?.ty.bytes() as usize)) {
                     let word = to.slot + bit / 32;

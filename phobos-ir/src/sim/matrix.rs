@@ -32,6 +32,8 @@ fn for_elements(register: &Register, element: Scalar, mut put: impl FnMut(usize,
         Scalar::BF16 => (0..2).for_each(|half| {
             put_all(2, half, each(|lane| f32::from_bits(register[lane] >> (16 * half) << 16)));
         }),
+        // TF32 has the upper 19 bits of an `f32`.
+        Scalar::F32 => put_all(1, 0, each(|lane| f32::from_bits(register[lane] >> 13 << 13))),
         _ => (0..4).for_each(|byte| {
             put_all(4, byte, each(|lane| f32::from((register[lane] >> (8 * byte)) as i8)));
         }),

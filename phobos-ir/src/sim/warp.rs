@@ -256,6 +256,7 @@ impl Turn<'_, '_> {
             Op::AllowNext => self.block.allowed_before_wait |= !warp.view.has_waited(active),
             Op::Print(ref texts) => self.print(effect, texts),
             Op::Fail(ref message) => return Err(self.fault(format!("assertion failed: {message}"))),
+            Op::CheckBounds => self.check_bounds(effect)?,
             Op::Prefetch(_) | Op::SetRegisters { .. } => {}
             _ => return Err(self.fault(format!("{:?} is not thread IR", effect.op))),
         }

@@ -78,6 +78,7 @@ fn each_mistake_is_named() {
         ("let a = ctx.block.w", "has no member `w`"),
         ("let a = shuffle(n)", "the call is shuffle(value, lane)"),
         ("let a = dot(tile<f32>[4, 8](0.0), tile<f32>[4, 8](0.0))", "differ: 8 and 4"),
+        ("let a = gather(x[ctx.warp :+ 8], iota(8))", "the same in every thread"),
         ("require(ctx.warps == 1, \"one warp only\")", "one warp only"),
     ] {
         let message = refusal(source(&kernel(body)));

@@ -1,5 +1,6 @@
 //! The integration tests of this crate, in one binary.
 
+mod ambiguities;
 mod debugging;
 mod errors;
 mod fusion;

@@ -163,7 +163,7 @@ fn atomics() {
           atomic_or(y[3], t & 48)
           atomic_and(y[4], t | 4)
           atomic_xor(y[5], i32(t == 3))
-          if atomic_compare_swap(y[6], 5, 6) == 5 { atomic_swap(y[7], 1) }
+          if atomic_compare_swap(y[6], 5, per_thread(6)) == 5 { atomic_swap(y[7], 1) }
         }";
     let got = Bench::new(Chip::SM_75).compute::<i32>(source(text), &[], 8);
     assert_eq!(got, [5 + 63 * 32, -9, 54, 53, 4, 4, 6, 1]);

@@ -107,7 +107,9 @@ impl Boxed {
         let is_aligned = |value: Value| size << kernel.values[value].zero_bits.min(4) >= VECTOR_BYTES;
         // TMA would not see the kernel's own stores without a fence in each thread that made them.
         let mut is_written = false;
-        walk(&kernel.body, &mut |inst| is_written |= inst.op.written() == Some(view.place.base));
+        walk(&kernel.body, &mut |inst| {
+            is_written |= inst.op.written().is_some_and(|base| base.may_alias(view.place.base))
+        });
         let fits = dims.len() <= MOST_DIMS && plan.shape(load.results[0])[ROWS] <= MOST_ROWS;
         if !(is_whole_matrix && is_aligned(columns) && is_aligned(left) && fits) || is_written {
             return None;

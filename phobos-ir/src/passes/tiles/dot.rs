@@ -1,4 +1,4 @@
-//! Matrix products: `mma.sync` on fragments from `ldmatrix`, or outer products by FMA.
+//! Matrix products: `mma.sync` on fragments, or outer products by FMA.
 //!
 //! Both see an operand as the axis that it shares with the sums, by the depth that is summed over,
 //! whichever way round it lies in shared memory.
@@ -9,7 +9,7 @@ use std::rc::Rc;
 use super::plan::{Operand, Product, Unit};
 use super::scratch::{MMA_EXTENT, Scratch, Spread};
 use super::{Lowering, Tile};
-use crate::ir::{Binary, Inst, Op, Scalar, Usage, Value};
+use crate::ir::{Binary, Compare, Inst, Op, Scalar, Unary, Usage, Value};
 use crate::layout::{self, COLUMNS, Index, Layout, Linear, ROWS, VECTOR_BYTES};
 use crate::layout::{along, contains, coordinate, index, transpose};
 
@@ -51,14 +51,19 @@ impl Lowering<'_> {
         let in_one_mma = [index(0, 0), index(0, 1), index(MATRIX, 0), index(MATRIX, 1)];
         let corners = layout.registers().filter(|&at| at & in_one_mma[3] == 0 && contains(layout.shape, at));
         let corners: Vec<_> = corners.collect();
-        for k in (0..depth).step_by(MMA_EXTENT as usize) {
-            let a = self.fragments(a, element, &layout, ROWS, k);
-            let b = self.fragments(b, element, &layout, COLUMNS, k);
-            for &corner in &corners {
+        // How deep one `mma.sync` sums, and how far its second word of an operand lies from the first. For TF32 the
+        // manual has a lane at depths `t` and `t + 4`. Any order will do that both operands share, so it keeps
+        // `2 t` and `2 t + 1`, and one product's sums can be the next one's operand where they are.
+        let (step, second) = if element == Scalar::F32 { (MATRIX, 1) } else { (MMA_EXTENT, MATRIX) };
+        for first in (0..depth).step_by(MMA_EXTENT as usize) {
+            let a = self.fragments(a, element, &layout, ROWS, first);
+            let b = self.fragments(b, element, &layout, COLUMNS, first);
+            let depths = (first..depth.min(first + MMA_EXTENT)).step_by(step as usize);
+            for (k, &corner) in depths.flat_map(|k| corners.iter().map(move |corner| (k, corner))) {
                 let [row, column] = [ROWS, COLUMNS].map(|axis| coordinate(corner, axis));
-                let a = [(0, 0), (MATRIX, 0), (0, MATRIX), (MATRIX, MATRIX)]
+                let a = [(0, 0), (MATRIX, 0), (0, second), (MATRIX, second)]
                     .map(|(i, j)| a[&index(row + i, k + j)]);
-                let b = [0, MATRIX].map(|j| b[&index(column, k + j)]);
+                let b = [0, second].map(|j| b[&index(column, k + j)]);
                 let places = in_one_mma.map(|offset| corner | offset);
                 let results = self.b.mma(element, &a, &b, &places.map(|at| sums.at(at)));
                 for (at, result) in
@@ -71,7 +76,7 @@ impl Lowering<'_> {
         sums
     }
 
-    /// This warp's 8 x 8 matrices of an operand, from depth `k` for one `mma.sync`, by their corners.
+    /// This warp's words of an operand, for [`MMA_EXTENT`] steps from depth `k`, each by its first element in lane 0.
     pub(super) fn fragments(
         &mut self,
         operand: Operand,
@@ -83,6 +88,9 @@ impl Lowering<'_> {
         let layout = sums.fragments(axis, MMA_EXTENT);
         let least = if axis == ROWS { MMA_EXTENT } else { MATRIX };
         let layout = Layout::new([layout.shape[ROWS].max(least), MMA_EXTENT], layout.threads);
+        if element == Scalar::F32 {
+            return self.tf32_fragments(operand, layout, k);
+        }
         let matrices = layout.registers().filter(|at| at & 1 == 0);
         match operand {
             Operand::Registers(value) => {
@@ -118,6 +126,37 @@ impl Lowering<'_> {
                 words
             }
         }
+    }
+
+    /// `ldmatrix` cannot transpose words, so these come by ordinary loads.
+    fn tf32_fragments(&mut self, operand: Operand, layout: Layout, k: u32) -> HashMap<Index, Value> {
+        let places: Vec<Index> = layout.registers().map(|at| at | index(0, k)).collect();
+        let values: Vec<Value> = match operand {
+            Operand::Registers(value) => {
+                let (tile, zero) = (self.tile(value), self.b.constant(Scalar::F32, 0));
+                places.iter().map(|&at| self.filled(&tile, at, zero)).collect()
+            }
+            Operand::Staged { source, staging, depth_axis } => {
+                let scratch = self.staged[&(source, staging)].clone();
+                let stored = if depth_axis == ROWS { layout.transposed() } else { layout };
+                let spread = self.spread(&scratch, &stored.threads);
+                let tile = self.read(&spread, stored.into(), along(depth_axis, k));
+                if depth_axis == ROWS { tile.transposed().values } else { tile.values }
+            }
+        };
+        places.into_iter().zip(values).map(|(at, value)| (at, self.rounded_to_tf32(value))).collect()
+    }
+
+    /// Tensor cores drop the low 13 bits, which would shrink every product. Adding half of the last kept bit
+    /// rounds to nearest, as `cvt.rna.tf32.f32` does, but here nothing finite becomes infinite.
+    fn rounded_to_tf32(&mut self, value: Value) -> Value {
+        const HALF_STEP: u32 = 1 << 12;
+        let limit = self.b.constant(Scalar::F32, (f32::INFINITY.to_bits() - HALF_STEP).into());
+        let magnitude = self.b.emit(Op::Unary(Unary::Abs), &[value], Scalar::F32);
+        let has_room = self.b.compare(Compare::Lt, magnitude, limit);
+        let bits = self.b.emit(Op::Bitcast, &[value], Scalar::U32);
+        let raised = self.b.binary_int(Binary::Add, bits, HALF_STEP.into());
+        self.b.select(has_room, raised, bits)
     }
 
     fn dot_by_fma(&mut self, operands: [(Scratch, usize); 2], sums: Tile) -> Tile {

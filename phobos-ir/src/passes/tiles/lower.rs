@@ -166,8 +166,9 @@ impl<'k> Lowering<'k> {
         let mut tile = self.tile(value);
         if self.plan.holds_broad_sums(value) {
             // A wide store would pin each sum to the bank of registers that one of its factors is in, which costs
-            // the loop a tenth of its speed. Adding zero frees them, and changes nothing but a zero's sign.
-            let zero = self.b.float(Scalar::F32, 0.0);
+            // the loop a tenth of its speed. Adding -0 frees them, and changes no value, so LLVM must not see it.
+            let zero = self.b.float(Scalar::F32, -0.0);
+            let zero = self.b.emit(Op::Opaque, &[zero], Scalar::F32);
             tile = tile.map(|sum| self.b.binary(Binary::Add, sum, zero));
         }
         // A row of a 16-bit fragment is half a sector of global memory.

@@ -72,7 +72,7 @@ impl Effects {
     }
 
     fn leaves_alone(&self, base: Base) -> bool {
-        !matches!(base, Base::Shared(_)) && !self.written.contains(&base)
+        !matches!(base, Base::Shared(_)) && !self.written.iter().any(|written| written.may_alias(base))
     }
 
     /// Whether an op gives the same results for the same args, at any time during the loop.

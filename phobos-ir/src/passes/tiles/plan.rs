@@ -85,8 +85,8 @@ pub(super) struct Plan<'k> {
 struct Class {
     shape: Shape,
     mma: bool,
-    /// One of its products has a depth that `wgmma` cannot sum over.
-    ragged_depth: bool,
+    /// One of its products has a depth or a type that `wgmma` is not used for.
+    needs_mma_sync: bool,
     /// Set for the sums of a product by FMA, to the runs down and across that suit its operands.
     fma_run: Option<Shape>,
     /// The longest run that one of its loads or stores could use.
@@ -304,9 +304,10 @@ impl<'k> Plan<'k> {
                     update(results[0], &follow(args[0], Relation::Transposed));
                 }
                 Op::Dot { transposed } => match self.mma_element(args[0]) {
-                    Some(_) => update(results[0], &|class| {
+                    Some(element) => update(results[0], &|class| {
                         class.mma = true;
-                        class.ragged_depth |= !self.shape(args[0])[COLUMNS].is_multiple_of(MMA_EXTENT);
+                        class.needs_mma_sync |=
+                            element.bytes() != 2 || !self.shape(args[0])[COLUMNS].is_multiple_of(MMA_EXTENT);
                     }),
                     None => {
                         let longest = self.longest_run(results[0]);
@@ -350,10 +351,10 @@ impl<'k> Plan<'k> {
         order.sort_by_key(|(_, it)| {
             Reverse((it.mma, it.fma_run.is_some(), it.shape[0] * it.shape[1], it.access_run))
         });
-        for (&id, &Class { shape, mma, ragged_depth, fma_run, access_run, warp_axis, .. }) in order {
+        for (&id, &Class { shape, mma, needs_mma_sync, fma_run, access_run, warp_axis, .. }) in order {
             let layout = match fma_run {
                 _ if mma => Layout::warpgroup_accumulator(shape, self.warp_bits)
-                    .filter(|_| warpgroups && !ragged_depth)
+                    .filter(|_| warpgroups && !needs_mma_sync)
                     .inspect(|_| self.by_warpgroups.extend([id]))
                     .unwrap_or_else(|| Layout::accumulator(shape, self.warp_bits, warp_axis)),
                 Some(run) => Layout::outer_product(shape, self.warp_bits, run, warp_axis),
@@ -403,11 +404,14 @@ impl<'k> Plan<'k> {
             && self.products.iter().any(sums_into)
     }
 
+    /// The type in which tensor cores take an operand, unless its product is by FMA.
     fn mma_element(&self, operand: Value) -> Option<Scalar> {
-        match self.element(operand) {
-            _ if !self.kernel.attributes.tensor_cores => None,
-            Scalar::F16 | Scalar::F32 => Some(Scalar::F16),
-            Scalar::BF16 if self.kernel.contract.chip.has(Feature::Bf16) => Some(Scalar::BF16),
+        let (for_f32, chip) = (self.kernel.attributes.tensor_cores?, self.kernel.contract.chip);
+        let element = if self.element(operand) == Scalar::F32 { for_f32 } else { self.element(operand) };
+        match element {
+            Scalar::F16 => Some(element),
+            Scalar::BF16 => chip.has(Feature::Bf16).then_some(element),
+            Scalar::F32 => chip.has(Feature::Tf32).then_some(element),
             _ => None,
         }
     }

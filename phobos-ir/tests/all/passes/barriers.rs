@@ -76,7 +76,7 @@ fn a_round_waits_for_the_one_before() {
 
 #[test]
 fn atomics_on_a_tile_do_not_wait_for_each_other() {
-    let body = "var t = x; atomic_add(t[0, n], 1.0); atomic_add(t[1, n], 1.0); y = t";
+    let body = "var t = x; atomic_add(t[0, ctx.lane], 1.0); atomic_add(t[1, ctx.lane], 1.0); y = t";
     assert_eq!(barriers(body), "||");
 }
 

@@ -1,7 +1,7 @@
 //! Which instructions and how much shared memory tiles turn into.
 
 use phobos_ir::ir::{Base, Kernel, Op, walk};
-use phobos_ir::{Chip, Request};
+use phobos_ir::{Chip, Request, Scalar};
 
 use super::{count, error, lower, source};
 use crate::tiles::examples::{ATTENTION, GEMM, GEMM_F16, GEMM_TF};
@@ -48,11 +48,25 @@ fn wgmma_and_tma_are_used_where_shapes_and_alignment_allow() {
     assert_eq!(uses(gemm(GEMM_F16)), (4, 2));
     assert_eq!(uses(gemm(ATTENTION).set("D", 128)), (16, 2));
     assert_eq!(uses(gemm(GEMM_TF)), (2, 0));
+    // A slice that provably lies inside its view needs no other mask than the tensor's.
+    assert_eq!(uses(gemm(&GEMM_F16.replace("A[top :+ BM, k :+ BK]", "A[top :+ BM][:, k :+ BK]"))), (4, 2));
     assert_eq!(uses(gemm(&GEMM_F16.replace("K = 8", "K = 4"))), (4, 0));
     assert_eq!(uses(gemm(&GEMM_F16.replace("= total", "= total; B[0, 0] = 0.0"))), (4, 0));
     assert_eq!(uses(gemm(GEMM_F16).set("BM", 96)), (0, 0));
     assert_eq!(uses(gemm(GEMM_F16).set("BK", 24)), (0, 0));
     assert_eq!(uses(gemm(&GEMM_F16.replace("@launch(256)", "@launch(384)"))), (0, 0));
+}
+
+#[test]
+fn f32_operands_are_tf32_unless_the_attribute_asks_for_f16() {
+    let uses = |attribute: &str, chip, element| {
+        let kernel = lower(&GEMM.replace("@tensorcore(f16)", attribute), chip);
+        count(&kernel, |op| *op == Op::Mma(element)) > 0
+    };
+    for chip in Chip::all() {
+        assert_eq!(uses("@tensorcore", chip, Scalar::F32), chip != Chip::SM_75);
+        assert!(!uses("@tensorcore", chip, Scalar::F16) && uses("@tensorcore(f16)", chip, Scalar::F16));
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::case::{Case, Tensor};
 type Element<'a> = &'a dyn Fn(usize, usize) -> f64;
 
 /// One block, with the whole standard library in scope.
-fn case(name: &str, threads: u32, parameters: &str, body: &str) -> Case {
+pub fn case(name: &str, threads: u32, parameters: &str, body: &str) -> Case {
     let imports = ["math", "norms", "quantize", "rope", "softmax", "top_k"]
         .map(|it| format!("import \"std/{it}.ph\"\n"));
     let mut case = Case::new(
@@ -17,6 +17,12 @@ fn case(name: &str, threads: u32, parameters: &str, body: &str) -> Case {
     );
     case.name = format!("{name}: {body:.300}");
     case
+}
+
+/// A tensor of one axis.
+pub fn list(element: Scalar, values: impl IntoIterator<Item = f64>) -> Tensor {
+    let values = Vec::from_iter(values);
+    Tensor { element, shape: vec![values.len()], values }
 }
 
 /// `Y = expression`, of a tile `x` that covers `X`.

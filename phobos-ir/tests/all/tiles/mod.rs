@@ -1,6 +1,7 @@
 //! The values of tile kernels, in the simulator. `phobos-codegen` runs the same cases on a card.
 
 mod boosting;
+mod bounds;
 mod case;
 pub mod examples;
 mod library;
@@ -10,6 +11,7 @@ mod plain_cores;
 mod prefill;
 pub mod printing;
 mod random;
+mod sums;
 pub mod views;
 mod warpgroups;
 
@@ -70,4 +72,8 @@ tests!(warpgroups on [Chip::SM_90] => operand_routes, nested_loops);
 tests!(examples on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => matvec);
 tests!(boosting on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => histogram, best_split);
 tests!(library on [Chip::SM_75] => scans, gathers, constants, masked_subscripts, doubles, standard_library);
+tests!(bounds on [Chip::SM_80] => views_of_views, wide_indices);
+tests!(bounds on [Chip::SM_75, Chip::SM_80, Chip::SM_90] => products_of_views);
+tests!(sums on [Chip::SM_80] => narrow_sums, scans_of_one_axis, single_updates, work_in_place, signed_zeros);
+tests!(sums on [Chip::SM_75, Chip::SM_80, Chip::SM_90, Chip::SM_120] => products_of_f32);
 tests!(random on [Chip::SM_75, Chip::SM_80] => programs);

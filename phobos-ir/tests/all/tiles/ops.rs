@@ -176,6 +176,8 @@ pub fn products() -> Vec<Case> {
         (F32, F32, "@tensorcore\n@pipeline(off)"),
         (I8, I32, "@pipeline(2)"),
         (F64, F64, "@tensorcore\n@dynshared"),
+        (F32, F32, "@tensorcore\n@dynshared"),
+        (F32, F32, "@tensorcore(f16)"),
     ];
     let mut cases = Vec::new();
     for (turn, (element, sum, attributes)) in kinds.into_iter().enumerate() {
@@ -251,7 +253,7 @@ pub fn chains() -> Vec<Case> {
             .output(o)
             .scalar(5)
     };
-    ["@tensorcore", ""]
+    ["@tensorcore(f16)", "@tensorcore", ""]
         .into_iter()
         .flat_map(|attributes| shapes.map(|shape| case(attributes, shape)))
         .collect()

@@ -175,7 +175,8 @@ pub fn program(seed: u64) -> Case {
     let outputs: String =
         (1..).zip(&writer.shapes).map(|(v, shape)| format!(", Y{v}: tensor<f32>{shape:?}")).collect();
     body.extend((1..=4).map(|v| format!("Y{v}[:, :] = t{v}\n")));
-    let (threads, cores) = ([64, 96, 128, 256][writer.below(4)], ["", "@tensorcore"][writer.below(2)]);
+    let (threads, cores) =
+        ([64, 96, 128, 256][writer.below(4)], ["", "@tensorcore(f16)", "", "@tensorcore"][writer.below(4)]);
     let source = format!(
         "@launch({threads}) @grid(1) @dynshared {cores}\nkernel k(two: i32, X: tensor<f32>[M, N]{outputs}) {{\n{body}}}"
     );

@@ -19,6 +19,15 @@ kernel ragged(tensors: table<f32>[COUNT], lengths: tensor<i32>[COUNT]) {
   if ctx.thread == 7 { atomic_add(x[0], 1.0) }
 }";
 
+/// A table that lists the tensor `x`, and is asked for an entry that it lacks.
+const ALIASED: &str = "@launch(128) @grid(1)
+kernel aliased(x: tensor<f32>[128], rows: table<f32>[COUNT, 128], y: tensor<f32>[2, 128]) {
+  rows[0, :] = f32(iota(128))
+  y[0, :] = x[1 :+ 128]
+  y[1, :] = rows[COUNT, :]
+  rows[-COUNT, :] = 1.0
+}";
+
 /// Each way of forming an offset, past 2^32 bytes: by row, by column, and at compile time.
 pub const HUGE: &str = "@launch(32) @grid(1)
 kernel huge(A: tensor<u8>[M, N], B: tensor<f32>[L], fixed: tensor<u8>[5, 1073741840], out: tensor<f32>[5, 32]) {
@@ -27,8 +36,9 @@ kernel huge(A: tensor<u8>[M, N], B: tensor<f32>[L], fixed: tensor<u8>[5, 1073741
   out[2] = B[L - 32 :+ 32]
   out[3, ctx.thread] = B[L - 32 + ctx.thread]
   out[4] = f32(fixed[4, 1073741808 :+ 32])
-  B[L - 64 :+ 32] = 7.0
 }";
+
+const HUGE_STORE: &str = "@launch(32) @grid(1) kernel store(B: tensor<f32>[L]) { B[L - 64 :+ 32] = 7.0 }";
 
 struct Rig<'a, D: Device> {
     device: &'a D,
@@ -89,6 +99,16 @@ pub fn check_strides_and_tables<D: Device>(device: &D, compile: &dyn Fn(&Request
         );
     }
 
+    let (x, y) = (rig.upload([0; 512]), rig.upload([0xff; 1024]));
+    let table = rig.table(std::slice::from_ref(&x));
+    let (x_all, y_all) =
+        (Argument::tensor(x.region(), F32, &[128]), Argument::tensor(y.region(), F32, &[2, 128]));
+    rig.run(ALIASED, &[x_all, Argument::table(table.region(), F32, &[1, 128]), y_all]);
+    assert_eq!(
+        rig.floats(y.region()),
+        Vec::from_iter((1..=256).map(|i| if i < 128 { i as f32 } else { 0.0 }))
+    );
+
     let lengths = [3, 256, 77];
     let tensors = lengths.map(|length: i32| rig.upload((0..length).flat_map(|i| (i as f32).to_le_bytes())));
     let (table, listed) = (rig.table(&tensors), rig.upload(lengths.into_iter().flat_map(i32::to_le_bytes)));
@@ -126,6 +146,7 @@ pub fn check_huge_tensors<D: Device>(device: &D, compile: &dyn Fn(&Request) -> C
             Argument::tensor(out.region(), F32, &[5, 32]),
         ],
     );
+    rig.run(HUGE_STORE, &[Argument::tensor(region, F32, &[bytes / 4])]);
     let last: Vec<f32> = tail[96..].iter().map(|&byte| byte.into()).collect();
     assert_eq!(rig.floats(out.region()), [&last[..], &last, &floats, &floats, &last].concat());
     assert_eq!(rig.floats(region.part(bytes - 256, 128)), [7.0; 32]);

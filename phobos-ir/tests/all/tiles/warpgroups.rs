@@ -12,7 +12,7 @@ const PRODUCT: &str =
     @grid(ceil_div(M, BM), ceil_div(N, BN))
     @aligned(AC = ALIGN, BC = ALIGN)
     @pipeline(DEPTH)
-    @tensorcore
+    @tensorcore(f16)
     @dynshared
     kernel product(A: tensor<T>[AR, AC], B: tensor<T>[BR, BC], C: tensor<f32>[M, N], depth: i32) {
       let top = ctx.block.x * BM
@@ -68,7 +68,7 @@ pub fn operand_routes() -> Vec<Case> {
 pub fn nested_loops() -> Vec<Case> {
     let kernel = "param T; param HALVE
     @grid(1)
-    @tensorcore
+    @tensorcore(f16)
     @dynshared
     kernel prefixes(A: tensor<T>[G, H, 64, 96], B: tensor<T>[96, 32], C: tensor<f16>[G, H, 64, 32]) {
       for g in range(0, G) {

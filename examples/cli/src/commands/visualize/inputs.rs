@@ -207,11 +207,13 @@ fn sizes_for_two_blocks(function: &Function) -> Sizes {
         |it: &phobos_ir::Extent| (it.name.clone(), DEFAULT_SIZE.next_multiple_of(it.multiple_of as usize));
     let blocks = |name: &String, size: usize| {
         let sizes = Sizes::from_iter(contract.extents.iter().map(aligned).chain([(name.clone(), size)]));
-        let argument = |it: &Parameter| match it.kind {
+        // Nothing runs, so any addresses will do that keep the tensors apart.
+        let argument = |(index, it): (u64, &Parameter)| match it.kind {
             ParameterKind::Scalar => Argument::scalar(it.element, 0),
-            _ => Form::new(it, contract, &sizes).argument(Region::new(0, usize::MAX), it.element),
+            _ => Form::new(it, contract, &sizes).argument(Region::new(index << 54, 1 << 54), it.element),
         };
-        let launch = Launch::new(function, &Vec::from_iter(contract.parameters.iter().map(argument)), None);
+        let launch =
+            Launch::new(function, &Vec::from_iter((0..).zip(&contract.parameters).map(argument)), None);
         Some((size, launch.ok()?.grid().map(u64::from).iter().product::<u64>())).filter(|it| it.1 > 0)
     };
     let first_doubling = |extent: &phobos_ir::Extent| {
