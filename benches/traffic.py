@@ -3,8 +3,9 @@
 
   traffic.py http://127.0.0.1:8080/v1
 
-Each client sends its next request when its last has ended. A prompt has 512 to 1,536 random tokens, and its answer
-128 to 384. The rate is of the answers' tokens, from the first request to the last event. A refusal ends the run.
+Each client sends its next request when its last has ended. A prompt has 512 to 1,536 random tokens, and its
+answer 128 to 384. The rate is of the answers' tokens, from the first request to the last event. A refusal
+ends the run.
 """
 
 import argparse

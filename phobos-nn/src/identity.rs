@@ -15,6 +15,8 @@ const SAMPLE: usize = 256;
 
 /// More threads than this do not read memory faster.
 const MAX_HASHING_THREADS: usize = 8;
+/// Fewer bytes are hashed in a few milliseconds, and are not worth a thread.
+const MIN_BYTES_PER_THREAD: usize = 64 << 20;
 
 /// Metadata that has no effect on the cache. The vocabulary has a digest of its own.
 const IDLE_KEYS: [&str; 4] = ["general.", "tokenizer.", "split.", "quantize."];
@@ -85,7 +87,8 @@ impl Identity {
         };
         let work = || std::iter::from_fn(hash_next).fold(0, u128::wrapping_add);
         thread::scope(|scope| {
-            let threads = 1..num_cpus::get().min(MAX_HASHING_THREADS);
+            let bytes: usize = self.tensors.iter().map(Tensor::byte_len).sum();
+            let threads = 1..num_cpus::get().min(MAX_HASHING_THREADS).min(bytes / MIN_BYTES_PER_THREAD);
             let helpers =
                 Vec::from_iter(threads.map_while(|_| thread::Builder::new().spawn_scoped(scope, work).ok()));
             let own = work();

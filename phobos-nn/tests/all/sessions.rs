@@ -138,7 +138,11 @@ fn bad_input_is_refused_and_changes_nothing() {
         (session.feed(&[1; 7]).unwrap_err(), "(9 tokens) exceeds the available context size (8 tokens)"),
         (session.score(&[1], 0).unwrap_err(), "batch size"),
         (session.complete("", &options).unwrap_err(), "empty"),
-        (session.complete("too long a prompt", &options).unwrap_err(), "(17 tokens) exceeds"),
+        (session.complete("too long a text", &options).unwrap_err(), "(15 tokens) exceeds"),
+        (
+            session.complete("a text that is far too long", &options).unwrap_err(),
+            "(at least 17 tokens) exceeds",
+        ),
         (session.complete("a", &options.clone().top_p(2.0)).unwrap_err(), "top-p"),
         (session.chat(&[], &options).unwrap_err(), "at least one message"),
         (Session::feed_each(&mut [model.session()], &[1, 2]).unwrap_err(), "2 tokens"),
