@@ -166,7 +166,7 @@ def chips(run: Run) -> None:
 def offloaded_model(run: Run) -> Path:
     """First checks a cut of it, with room for about a third of the experts, as the whole has."""
     gate = ["--expert-cache", "640MiB", "oracle", run.model(LARGE, "--layers=4"), "--tokens", CHECKED_TOKENS]
-    if not all(run.check("scripts/gate.py", *gate, PHOBOS_MOE_LOOKAHEAD=switch) for switch in [0, 1]):
+    if not run.check("scripts/gate.py", *gate):
         raise Failure("offloaded experts give wrong logits, so they are not timed")
     return run.model(LARGE)
 
@@ -174,7 +174,6 @@ def offloaded_model(run: Run) -> Path:
 def offload(run: Run) -> None:
     model = offloaded_model(run)
     run.bench(model, "-t 8 --vram 8GiB -p 512,2048 -n 256")
-    run.bench(model, "-t 8 --vram 8GiB -p 512,2048 -n 0", PHOBOS_MOE_LOOKAHEAD=1)
     for cores in [1, 0]:
         run.bench(model, "-t 8 --vram 6GiB -p 0 -n 64", PHOBOS_MOE_LINK_GBS=6, PHOBOS_MOE_HOST_DECODE=cores)
     for _ in range(REPEATS):

@@ -60,13 +60,6 @@ impl LoadOptions {
         self.fixed_placement = enabled;
         self
     }
-
-    /// What `PHOBOS_MOE_LOOKAHEAD` sets, for tests, which share their process.
-    #[doc(hidden)]
-    pub fn lookahead(mut self, enabled: bool) -> Self {
-        self.lookahead = enabled;
-        self
-    }
 }
 
 /// Giving memory back.

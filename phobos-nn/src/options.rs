@@ -93,7 +93,6 @@ pub struct LoadOptions {
     pub(crate) cpu_layers: Option<usize>,
     pub(crate) expert_cache: Option<u64>,
     pub(crate) fixed_placement: bool,
-    pub(crate) lookahead: bool,
     quantize: Option<Format>,
     kv_type: Option<Format>,
     pub(crate) cpu_oracle: bool,

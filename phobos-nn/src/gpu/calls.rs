@@ -108,17 +108,13 @@ pub(super) struct Handover {
     pub fetch: usize,
     /// This one adds the experts that the host ran.
     pub collect: usize,
-    /// The calls between that one and this are made out of turn, if at all. They foretell the layer's picks from
-    /// the layer before it, and the last copies some of those experts.
-    pub end: usize,
 }
 
 impl Handover {
     /// Once `calls` are put before the pass.
     pub fn shifted(self, calls: usize) -> Handover {
-        let [hits, fetch, collect, end] =
-            [self.hits, self.fetch, self.collect, self.end].map(|at| at + calls);
-        Handover { hits, fetch, collect, end }
+        let [hits, fetch, collect] = [self.hits, self.fetch, self.collect].map(|at| at + calls);
+        Handover { hits, fetch, collect }
     }
 }
 

@@ -379,9 +379,7 @@ impl<D: Device> Backend for Gpu<D> {
     }
 
     fn streams(&self) -> Vec<usize> {
-        let streams =
-            [&self.stream].into_iter().chain(self.offload.as_ref().and_then(Offload::second_stream));
-        streams.filter_map(|stream| self.device.stream_handle(stream)).collect()
+        Vec::from_iter(self.device.stream_handle(&self.stream))
     }
 
     /// Logits have one buffer, so a pass that wants any is sent when it is run. So is one that the host takes part in.

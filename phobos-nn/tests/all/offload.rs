@@ -167,19 +167,6 @@ fn what_is_used_again_stays_in_the_cache() {
 }
 
 #[test]
-fn lookahead_turns_a_prompts_misses_into_hits_and_keeps_its_values() {
-    let path = Tiny { layers: 3, ..small() }.save();
-    let expected = Expected::from_oracle(&path, 24);
-    let [without, with] = [false, true].map(|lookahead| {
-        let model = load(&path, LoadOptions::new().device(gpus()[0].clone()).lookahead(lookahead));
-        resizer(&model)(cache_of(&model).experts * 2 / 3);
-        [24, 12].into_iter().for_each(|batch| expected.check(&model, 24, batch, "lookahead"));
-        cache_of(&model).misses
-    });
-    assert!(with < without, "{with} and {without}");
-}
-
-#[test]
 fn fixed_placement_gives_the_same_bits_whatever_came_before() {
     let path = small().save();
     let model = load(&path, simulated().fixed_placement(true));

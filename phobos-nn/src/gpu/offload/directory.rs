@@ -79,18 +79,12 @@ impl Directory {
         self.holders[slot].map_or(EMPTY, |key| self.scores[key])
     }
 
-    /// Sets `victims` to the `most` slots that the running `layers` may best take, the best first. None is their
-    /// own, so the choice need not wait for their picks. A prompt will use nearly every expert of the later layers,
+    /// Sets `victims` to the `most` slots that the running `layer` may best take, the best first. None is its
+    /// own, so the choice need not wait for its picks. A prompt will use nearly every expert of the later layers,
     /// so it `spares_later` ones if it can.
-    pub fn find_victims(
-        &mut self,
-        layers: Range<usize>,
-        most: usize,
-        spares_later: bool,
-        victims: &mut Vec<usize>,
-    ) {
+    pub fn find_victims(&mut self, layer: usize, most: usize, spares_later: bool, victims: &mut Vec<usize>) {
         let (own, mut lowest) =
-            (layers.start * self.count..layers.end * self.count, std::mem::take(&mut self.lowest));
+            (layer * self.count..(layer + 1) * self.count, std::mem::take(&mut self.lowest));
         for (slot, holder) in self.holders.iter().enumerate() {
             if holder.is_some_and(|key| own.contains(&key)) {
                 continue;
@@ -139,7 +133,7 @@ mod tests {
 
     fn victims(directory: &mut Directory, layer: usize, most: usize, spares_later: bool) -> Vec<usize> {
         let mut victims = Vec::new();
-        directory.find_victims(layer..layer + 1, most, spares_later, &mut victims);
+        directory.find_victims(layer, most, spares_later, &mut victims);
         victims
     }
 

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use phobos_ir::device::{Device, Launch};
 use phobos_ir::env;
 
-use super::lookahead::Lookahead;
 use super::share::{self, Miss};
 use super::{Home, Offload};
 use crate::backend::STEADY_ROWS;
@@ -30,14 +29,6 @@ impl<F> Itinerary<F> {
 
     pub(super) fn fetches(&self) -> impl Iterator<Item = &Launch<F>> {
         self.handovers.iter().map(|handover| &self.launches[handover.fetch])
-    }
-
-    fn forecast(&self, layer: usize) -> &[Launch<F>] {
-        &self.launches[self.handovers[layer].collect + 1..self.handovers[layer].end - 1]
-    }
-
-    pub(super) fn early_fetch(&self, layer: usize) -> &Launch<F> {
-        &self.launches[self.handovers[layer].end - 1]
     }
 
     /// Whether hits and arrivals run in one round.
@@ -96,13 +87,8 @@ impl Tally {
 }
 
 impl<D: Device> Offload<D> {
-    /// Runs all the legs of a pass. Only then can it look ahead, since those copies go on between legs.
     pub fn run(&mut self, device: &D, stream: &D::Stream, pass: &Itinerary<D::Function>) -> Result<()> {
-        let Some(mut ahead) = self.lookahead.take_if(|_| pass.is_grouped()) else {
-            return pass.legs().try_for_each(|leg| self.run_leg(device, stream, pass, leg));
-        };
-        let outcome = pass.legs().try_for_each(|leg| self.leg(device, stream, pass, leg, Some(&mut ahead)));
-        outcome.and(self.lookahead.insert(ahead).settle(device))
+        pass.legs().try_for_each(|leg| self.run_leg(device, stream, pass, leg))
     }
 
     /// Starts the launches of one leg, and does the host's part in its layer. The legs must come in order.
@@ -113,42 +99,23 @@ impl<D: Device> Offload<D> {
         pass: &Itinerary<D::Function>,
         leg: usize,
     ) -> Result<()> {
-        self.leg(device, stream, pass, leg, None)
-    }
-
-    fn leg(
-        &mut self,
-        device: &D,
-        stream: &D::Stream,
-        pass: &Itinerary<D::Function>,
-        leg: usize,
-        mut ahead: Option<&mut Lookahead<D>>,
-    ) -> Result<()> {
         let launch =
             |launches: &[Launch<D::Function>]| launches.iter().try_for_each(|it| device.launch(stream, it));
         if leg == 0 {
             self.start_pass(device, stream, pass.rows)?;
         }
-        let start = leg.checked_sub(1).map_or(0, |before| pass.handovers[before].end);
-        let Some(&Handover { hits, fetch, collect, .. }) = pass.handovers.get(leg) else {
+        let start = leg.checked_sub(1).map_or(0, |before| pass.handovers[before].collect + 1);
+        let Some(&Handover { hits, fetch, collect }) = pass.handovers.get(leg) else {
             self.report(pass);
             return Ok(launch(&pass.launches[start..])?);
         };
         launch(&pass.launches[start..hits])?;
-        let foretold = Some(leg + 1).filter(|&next| ahead.is_some() && next < pass.handovers.len());
-        foretold.into_iter().try_for_each(|next| launch(pass.forecast(next)))?;
         let asked = device.mark(stream)?;
         launch(&pass.launches[hits..fetch])?;
         self.find_victims(leg, pass);
         let waiting = Instant::now();
         device.wait(&asked)?;
         let learns = !self.is_fixed && !device.info().simulated;
-        if let Some(ahead) = &mut ahead {
-            if learns && leg > 0 {
-                ahead.learn(waiting.elapsed());
-            }
-            ahead.settle(device)?;
-        }
         self.tally.waiting += waiting.elapsed();
 
         let (started, kind) = (Instant::now(), usize::from(pass.is_grouped()));
@@ -191,8 +158,7 @@ impl<D: Device> Offload<D> {
         while started.elapsed() < self.least_copy_time(bytes) {
             std::hint::spin_loop();
         }
-        launch(&pass.launches[collect..][..computed.min(1)])?;
-        ahead.zip(foretold).map_or(Ok(()), |(ahead, next)| self.fetch_ahead(device, ahead, pass, next))
+        Ok(launch(&pass.launches[collect..][..computed.min(1)])?)
     }
 
     fn start_pass(&mut self, device: &D, stream: &D::Stream, rows: usize) -> Result<()> {
@@ -212,12 +178,7 @@ impl<D: Device> Offload<D> {
             // Nothing is measured, so decode takes the way that suits a slow link.
             self.lists.victims.extend(spare.take(most).filter(|_| pass.is_grouped()));
         } else {
-            self.cache.directory.find_victims(
-                layer..layer + 1,
-                most,
-                pass.is_grouped(),
-                &mut self.lists.victims,
-            );
+            self.cache.directory.find_victims(layer, most, pass.is_grouped(), &mut self.lists.victims);
         }
     }
 

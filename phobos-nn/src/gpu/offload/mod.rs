@@ -6,7 +6,6 @@
 mod cache;
 mod directory;
 mod layer;
-mod lookahead;
 mod mirror;
 mod share;
 
@@ -19,7 +18,6 @@ pub(super) use self::cache::Home;
 use self::cache::{Cache, MOST_SLABS};
 pub(super) use self::layer::Itinerary;
 use self::layer::{Lists, Tally, Timed};
-use self::lookahead::Lookahead;
 use self::mirror::Mirror;
 use self::share::Costs;
 use super::calls::{Buffer, Place};
@@ -44,8 +42,6 @@ pub(super) const PICKS: Buffer = Buffer("picks for the host");
 pub(super) const ARRIVALS: Buffer = Buffer("arrivals");
 pub(super) const ROUND_MAP: Buffer = Buffer("round's map");
 pub(super) const ANSWER: Buffer = Buffer("host's experts");
-pub(super) const FORECAST: Buffer = Buffer("forecast");
-pub(super) const EARLY_ARRIVALS: Buffer = Buffer("early arrivals");
 
 /// The host's memory through which it and the kernels of a layer talk.
 struct Mailbox<D: Device> {
@@ -59,10 +55,6 @@ struct Mailbox<D: Device> {
     round_map: D::Pinned,
     /// By row, the sum of the experts that the cores ran.
     answer: D::Pinned,
-    /// By row, the experts that the next layer is likely to pick.
-    forecast: D::Pinned,
-    /// Those of them that are copied ahead.
-    early_arrivals: D::Pinned,
 }
 
 pub(super) struct Offload<D: Device> {
@@ -70,7 +62,6 @@ pub(super) struct Offload<D: Device> {
     cache: Cache<D>,
     mailbox: Mailbox<D>,
     cores: Cores,
-    lookahead: Option<Lookahead<D>>,
     /// By layer. A list of arrivals is all that differs between their uses.
     fetches: Vec<Launch<D::Function>>,
     /// For decode, and for more rows.
@@ -123,8 +114,6 @@ impl<D: Device> Offload<D> {
             arrivals: lend(ARRIVALS, (1 + count) * size_of::<Home>())?,
             round_map: lend(ROUND_MAP, count * size_of::<Home>())?,
             answer: lend(ANSWER, rows * width * size_of::<f32>())?,
-            forecast: lend(FORECAST, rows * used * size_of::<u32>())?,
-            early_arrivals: lend(EARLY_ARRIVALS, (1 + count) * size_of::<Home>())?,
         };
         let mirror = Mirror::new(device, layers, options)?;
         for layer in 0..layers.len() {
@@ -132,11 +121,7 @@ impl<D: Device> Offload<D> {
                 .lent
                 .extend([((MIRROR, layer), mirror.region(layer)), ((MAP, layer), cache.map_region(layer))]);
         }
-        // A fixed cache must not change, and staging serves one layer at a time.
-        let looks_ahead =
-            env::MOE_LOOKAHEAD.flag(options.lookahead) && !options.fixed_placement && mirror.is_pinned();
         Ok(Offload {
-            lookahead: looks_ahead.then(|| Lookahead::new(device)).transpose()?,
             mirror,
             cache,
             mailbox,
@@ -177,10 +162,6 @@ impl<D: Device> Offload<D> {
             is_pinned: self.mirror.is_pinned(),
             ..self.totals
         }
-    }
-
-    pub fn second_stream(&self) -> Option<&D::Stream> {
-        self.lookahead.as_ref().map(|ahead| &ahead.stream)
     }
 
     /// Has the cache follow the card's free memory, within `room` bytes. No pass is running.

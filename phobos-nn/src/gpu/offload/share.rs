@@ -41,10 +41,6 @@ impl Cost {
         self.0 *= FORGIVENESS;
     }
 
-    pub fn bytes_within(self, time: Duration) -> usize {
-        (time.as_secs_f64() / self.0) as usize
-    }
-
     pub fn gigabytes_a_second(self) -> f64 {
         1e-9 / self.0
     }

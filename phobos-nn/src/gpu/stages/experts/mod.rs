@@ -161,8 +161,8 @@ pub(in crate::gpu) fn fuse(fuser: &mut Fuser, update: NodeId) -> Result<()> {
     let mut stage = Experts { input, hidden, gate_up, down, shared, count, used, offloaded: None };
 
     let router = fuser.stack(pieces)?;
-    fuser.push(stage.router("router", router.clone(), SHARED_HIDDEN, SCORES));
-    stage.offloaded = offloaded.map(|(index, layer)| Offloaded { index, layer, router });
+    fuser.push(stage.router(router));
+    stage.offloaded = offloaded.map(|(index, layer)| Offloaded { index, layer });
     fuser.push(stage);
     Ok(())
 }
@@ -208,19 +208,18 @@ impl Experts {
         SHARED_HIDDEN.rows(2 * self.shared_width())
     }
 
-    fn scores(&self, buffer: Buffer) -> Place {
-        buffer.rows(self.count.next_multiple_of(STRIP) + STRIP * usize::from(self.shared.is_some()))
+    fn scores(&self) -> Place {
+        SCORES.rows(self.count.next_multiple_of(STRIP) + STRIP * usize::from(self.shared.is_some()))
     }
 
     /// The projection that gives the scores, and the shared expert's gate and up.
-    fn router(&self, name: &'static str, stack: Stack, shared_hidden: Buffer, scores: Buffer) -> Projection {
+    fn router(&self, stack: Stack) -> Projection {
         let output = Output {
             file: Variant::of("split").set("SPLIT", 2 * self.shared_width()),
-            arguments: (Arguments::new()
-                .tensor("output.values", shared_hidden.rows(2 * self.shared_width())))
-            .tensor("output.rest", self.scores(scores)),
+            arguments: (Arguments::new().tensor("output.values", self.shared_hidden()))
+                .tensor("output.rest", self.scores()),
         };
-        Projection { name, input: self.input.clone(), stack, output }
+        Projection { name: "router", input: self.input.clone(), stack, output }
     }
 
     fn hidden_is_gated(&self) -> bool {
@@ -237,7 +236,7 @@ impl Experts {
     }
 
     fn routing(&self) -> Arguments {
-        (Arguments::new().tensor("scores", self.scores(SCORES)))
+        (Arguments::new().tensor("scores", self.scores()))
             .tensor("picks", Buffer("picks").rows(self.used))
             .tensor("weights", Buffer("pick weights").rows(self.used))
             .tensor("homes", offloaded::homes(self.count))
@@ -248,7 +247,7 @@ impl Experts {
         let rows = calls.shape.rows;
         let grid = Grid::Blocks([decode_blocks(calls), 1]);
         let kernel = |file| self.choosing(file).set("MAX_ROWS", if rows == 1 { 1 } else { STEADY_ROWS });
-        let arguments = (input.arguments().tensor("scores", self.scores(SCORES)))
+        let arguments = (input.arguments().tensor("scores", self.scores()))
             .tensor("hidden", self.hidden.buffer.rows(self.used * self.hidden_values()))
             .tensor("queues", queues(calls));
         let gate_up = self.gate_up.configure(input.configure(kernel("experts_gate_up")));

@@ -1,14 +1,11 @@
 //! The calls of a layer whose experts are in the host's memory. `gpu/offload` does the host's part between them.
 
-use super::{Experts, HIDDEN, SEATED};
+use super::Experts;
 use crate::backend::STEADY_ROWS;
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Handover, Place};
 use crate::gpu::kernels::Variant;
-use crate::gpu::offload::{
-    ANSWER, ARRIVALS, EARLY_ARRIVALS, FORECAST, Home, INPUTS, MAP, MIRROR, PICKS, ROUND_MAP, SLABS,
-};
+use crate::gpu::offload::{ANSWER, ARRIVALS, Home, INPUTS, MAP, MIRROR, PICKS, ROUND_MAP, SLABS};
 use crate::gpu::parts::{Part, STRIP};
-use crate::gpu::stages::projection::Stack;
 use crate::graph::Matrix;
 
 /// Enough to keep the bus busy while some of them repack.
@@ -63,25 +60,19 @@ pub(super) struct Offloaded {
     /// In `Plan::offloaded`.
     pub index: usize,
     pub layer: ExpertLayer,
-    pub router: Stack,
 }
 
 impl Offloaded {
-    /// Copies the experts that `arrivals` lists, and the map `from` the host `to` the device.
-    fn fetch(
-        &self,
-        calls: &mut Calls,
-        blocks: usize,
-        [arrivals, landing]: [Buffer; 2],
-        [from, to]: [Place; 2],
-    ) {
+    /// Copies the experts that the host has listed, and the map of those that run next.
+    fn fetch(&self, calls: &mut Calls) {
+        let blocks = FETCH_BLOCKS_PER_SM * calls.multiprocessors;
         let arguments = (Arguments::new().extent("COUNT", self.layer.count))
             .tensor("mirror", Place::Lent(MIRROR, self.index))
-            .tensor("arrivals", Place::Lent(arrivals, 0))
+            .tensor("arrivals", Place::Lent(ARRIVALS, 0))
             .tensor("slabs", SLABS)
-            .tensor("landing", Place::Scratch(landing, blocks * self.layer.landing_bytes()))
-            .tensor("map", from)
-            .tensor("homes", to);
+            .tensor("landing", Place::Scratch(Buffer("landing"), blocks * self.layer.landing_bytes()))
+            .tensor("map", Place::Lent(ROUND_MAP, 0))
+            .tensor("homes", homes(self.layer.count));
         calls.call("fetch", self.layer.fetch(), calls.shape.rows, arguments, Grid::Blocks([blocks, 1]));
     }
 }
@@ -113,13 +104,7 @@ impl Experts {
             self.stream(calls, &unchanged, true);
         }
         let fetch = calls.made.len();
-        let blocks = FETCH_BLOCKS_PER_SM * calls.multiprocessors;
-        offloaded.fetch(
-            calls,
-            blocks,
-            [ARRIVALS, Buffer("landing")],
-            [Place::Lent(ROUND_MAP, 0), homes(self.count)],
-        );
+        offloaded.fetch(calls);
         if streams {
             self.stream(calls, &unchanged, false)
         } else {
@@ -131,25 +116,6 @@ impl Experts {
             .tensor("answer", Place::Lent(ANSWER, 0))
             .tensor("residual", self.residual());
         calls.call("collect", Variant::of("experts_collect"), rows, arguments, Grid::Declared);
-        if !streams {
-            self.look_ahead(calls, offloaded);
-        }
-        calls.handovers.push(Handover { hits, fetch, collect, end: calls.made.len() });
-    }
-
-    /// These run in the midst of the layer before, so they keep off the buffers that hold its routing.
-    fn look_ahead(&self, calls: &mut Calls, offloaded: &Offloaded) {
-        let rows = calls.shape.rows;
-        self.router("forecast", offloaded.router.clone(), SEATED, HIDDEN).call_on(calls, rows);
-        let arguments = (Arguments::new().tensor("scores", self.scores(HIDDEN)))
-            .tensor("picks", Place::Lent(FORECAST, 0))
-            .tensor("weights", SEATED.rows(self.used));
-        let choose = self.choosing("experts_choose").set("COUNT", self.count);
-        calls.call("forecast", choose, rows, arguments, Grid::Declared);
-
-        // Few blocks leave room for the products, and no kernel reads this copy of the map.
-        let unread = Place::Scratch(Buffer("early homes"), self.count * size_of::<Home>());
-        let maps = [Place::Lent(MAP, offloaded.index), unread];
-        offloaded.fetch(calls, calls.multiprocessors, [EARLY_ARRIVALS, Buffer("early landing")], maps);
+        calls.handovers.push(Handover { hits, fetch, collect });
     }
 }
