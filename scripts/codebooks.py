@@ -84,7 +84,7 @@ def main() -> None:
             *hex_lines([packing.word(entry, levels) for entry in entries], 8, 9, "  "),
             "]",
         ]
-        write(f"phobos-nn/kernels/codebooks/{name.lower()}.ph", kernel)
+        write(f"phobos-nn/kernels/quant/codebooks/{name.lower()}.ph", kernel)
     write("phobos-gguf/src/format/codebooks.rs", rust)
 
 

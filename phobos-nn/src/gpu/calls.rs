@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use phobos_ir::{Argument, Chip};
 
-use super::brief::{Brief, Shape};
 use super::kernels::Variant;
+use super::metadata::{Metadata, Shape};
 
 /// A buffer of scratch, as large as the largest use of it. Stages share one by using its name. It is zero
 /// after loading.
@@ -34,10 +34,10 @@ pub(super) enum Place {
     Constant(usize),
     /// A layer of the KV cache.
     Cache(usize),
-    /// The host's memory, by name and number, as `Resident::lent` has it.
-    Lent(Buffer, usize),
-    /// Some words of the brief.
-    Brief(Range<usize>),
+    /// Pinned host memory, by name and number, as `Resident::pinned` has it.
+    Pinned(Buffer, usize),
+    /// Some words of the batch metadata.
+    Metadata(Range<usize>),
 }
 
 /// A kernel's arguments by name. Those that it does not have are ignored.
@@ -101,7 +101,7 @@ pub(super) struct Call {
 
 /// Where the host takes part in a layer of offloaded experts, as indices of calls.
 #[derive(Clone, Copy)]
-pub(super) struct Handover {
+pub(super) struct SyncPoint {
     /// The calls before this give the host the picks. Those from here run the hits, and do not wait for it.
     pub hits: usize,
     /// This one copies in what the host has listed, and the next ones run that.
@@ -110,38 +110,38 @@ pub(super) struct Handover {
     pub collect: usize,
 }
 
-impl Handover {
+impl SyncPoint {
     /// Once `calls` are put before the pass.
-    pub fn shifted(self, calls: usize) -> Handover {
+    pub fn shifted(self, calls: usize) -> SyncPoint {
         let [hits, fetch, collect] = [self.hits, self.fetch, self.collect].map(|at| at + calls);
-        Handover { hits, fetch, collect }
+        SyncPoint { hits, fetch, collect }
     }
 }
 
 /// The calls of one pass, in order.
 ///
-/// Every kernel may also ask for the brief's sections by name (see [`Brief::section`]).
+/// Every kernel may also ask for the metadata's sections by name (see [`Metadata::section`]).
 pub(super) struct Calls {
     pub chip: Chip,
     pub multiprocessors: usize,
     pub shape: Shape,
-    pub brief: Brief,
+    pub metadata: Metadata,
     pub made: Vec<Call>,
-    pub handovers: Vec<Handover>,
+    pub sync_points: Vec<SyncPoint>,
     /// Kernels that a pass of this kind would call at another size, or on a card with other multiprocessors.
     pub alternatives: Vec<Variant>,
 }
 
 impl Calls {
     pub fn new(chip: Chip, multiprocessors: usize, shape: Shape) -> Calls {
-        let brief = Brief::new(shape.rows);
+        let metadata = Metadata::new(shape.rows);
         Calls {
             chip,
             multiprocessors,
             shape,
-            brief,
+            metadata,
             made: Vec::new(),
-            handovers: Vec::new(),
+            sync_points: Vec::new(),
             alternatives: Vec::new(),
         }
     }

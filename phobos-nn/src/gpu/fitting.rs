@@ -24,7 +24,7 @@ fn affordable_pages<D: Device>(
     let plan = Plan::new(graph, false)?;
     let fixed = memory::estimate(&plan, device.info(), 0) + memory::full_scratch_bytes(&plan, device.info());
     let free = memory::room(device, limit)?.saturating_sub(fixed);
-    Ok(options.pages_within(graph, free as u64, plan.slot_bytes as u64))
+    Ok(options.pages_within(graph, free as u64, plan.state_bytes as u64))
 }
 
 /// Returns the backend and its KV pages, which are `pages` if that is given.

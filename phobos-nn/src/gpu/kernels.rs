@@ -27,13 +27,16 @@ pub(super) fn require_room_to_compile() -> Result<()> {
 /// A kernel's file with its settings.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Variant {
+    /// Its path under `kernels/`, without `.ph`.
     pub file: &'static str,
     settings: Vec<(&'static str, String)>,
+    /// The settings that name files.
+    modules: Vec<(&'static str, String)>,
 }
 
 impl Variant {
     pub fn of(file: &'static str) -> Self {
-        Self { file, settings: Vec::new() }
+        Self { file, settings: Vec::new(), modules: Vec::new() }
     }
 
     pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -42,13 +45,19 @@ impl Variant {
     }
 
     pub fn format(self, name: &'static str, format: Format) -> Self {
-        self.set(name, format!("formats/{}.ph", format.name().to_ascii_lowercase()))
+        self.set_file(name, &format!("quant/formats/{}", format.name().to_ascii_lowercase()))
     }
 
-    /// Sets a parameter to a file of `folder`, and takes on that file's settings.
-    pub fn module(mut self, name: &'static str, folder: &str, module: &Variant) -> Self {
+    /// Sets a parameter to a file, named as [`Variant::file`] is.
+    pub fn set_file(mut self, name: &'static str, file: &str) -> Self {
+        self.modules.push((name, file.to_owned()));
+        self
+    }
+
+    /// Sets a parameter to a file, and takes on that file's settings.
+    pub fn module(mut self, name: &'static str, module: &Variant) -> Self {
         self.settings.extend_from_slice(&module.settings);
-        self.set(name, format!("{folder}/{}.ph", module.file))
+        self.set_file(name, module.file)
     }
 
     pub fn request(&self) -> Request {
@@ -59,7 +68,12 @@ impl Variant {
                 .iter()
                 .fold(Request::file(file), |request, (name, text)| request.with_file(name, text)),
         };
-        self.settings.iter().fold(request, |request, (name, value)| request.set(name, value))
+        let request = self.settings.iter().fold(request, |request, (name, value)| request.set(name, value));
+        // The compiler takes these paths from the kernel's own folder.
+        let root = "../".repeat(self.file.matches('/').count());
+        self.modules
+            .iter()
+            .fold(request, |request, (name, file)| request.set(name, format!("{root}{file}.ph")))
     }
 }
 

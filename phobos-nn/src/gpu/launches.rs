@@ -3,17 +3,17 @@
 use phobos_ir::device::{Device, Function, Launch, Region};
 use phobos_ir::{Argument, Contract, Dim, ParameterKind};
 
-use super::brief::Brief;
-use super::calls::{Arguments, Call, Calls, Grid, Handover};
+use super::calls::{Arguments, Call, Calls, Grid, SyncPoint};
 use super::kernels::Kernels;
 use super::memory::Resident;
+use super::metadata::Metadata;
 use crate::{Error, Result};
 
 /// Launches in order, with the stage that each belongs to.
 pub(super) struct Launches<F> {
     pub all: Vec<Launch<F>>,
     pub stages: Vec<&'static str>,
-    pub handovers: Vec<Handover>,
+    pub sync_points: Vec<SyncPoint>,
     /// The word that an expired wait sets.
     pub failed: Region,
 }
@@ -36,15 +36,17 @@ impl<F: Function> Launches<F> {
             };
             let region = |name: &str| match named(&call.arguments.tensors, name) {
                 Some(place) => resident.region(place, call.rows),
-                None => Ok(Brief::region(resident.brief, calls.brief.section(name).unwrap_or_default())),
+                None => {
+                    Ok(Metadata::region(resident.metadata, calls.metadata.section(name).unwrap_or_default()))
+                }
             };
             bind(function, &call.arguments, region, call.rows, grid)
         };
         Ok(Launches {
             all: calls.made.iter().map(launch).collect::<Result<_>>()?,
             stages: calls.made.iter().map(|call| call.stage).collect(),
-            handovers: calls.handovers.clone(),
-            failed: Brief::region(resident.brief, calls.brief.failed.clone()),
+            sync_points: calls.sync_points.clone(),
+            failed: Metadata::region(resident.metadata, calls.metadata.failed.clone()),
         })
     }
 }

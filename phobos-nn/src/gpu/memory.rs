@@ -5,26 +5,26 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use phobos_cuda::Arena;
 use phobos_ir::device::{Device, DeviceInfo, Region};
 
-use super::brief::Brief;
 use super::calls::{Buffer, Place};
 use super::kernels::Kernels;
+use super::metadata::Metadata;
 use super::persistent;
 use super::plan::Plan;
-use super::slots::Slots;
+use super::states::StatePool;
 use super::weights::{self, Geometry, Weights};
 use crate::backend::PAGE;
 use crate::{Error, LoadOptions, Memory, Result};
 
 /// A pass takes as many rows as leave the scratch within this, between the two limits below.
 const SCRATCH_BYTES: usize = 256 << 20;
-/// A prompt's pass copies most of the experts that are offloaded, however few its rows.
+/// A prefill copies most of the experts that are offloaded, however few its rows, so it gets larger passes.
 const OFFLOAD_SCRATCH_BYTES: usize = 512 << 20;
 /// What a load leaves free on the card: for the driver's graphs and local memory, which come with the first passes,
 /// and for other programs to start with.
 pub(super) const RESERVE_BYTES: usize = 512 << 20;
 /// A multiple of every tile size.
-pub(super) const LEAST_ROWS: usize = 256;
-const MOST_ROWS: usize = 2048;
+pub(super) const MIN_ROWS: usize = 256;
+const MAX_ROWS: usize = 2048;
 
 pub(super) struct Resident<D: Device> {
     pub weights: Weights,
@@ -32,14 +32,14 @@ pub(super) struct Resident<D: Device> {
     pub caches: Vec<Region>,
     buffers: BTreeMap<Buffer, Region>,
     /// Pinned memory that its owner lets the kernels use.
-    pub lent: HashMap<(Buffer, usize), Region>,
-    pub brief: Region,
-    pub mail: Region,
-    /// All of the scratch, which also serves to land weights while they load.
+    pub pinned: HashMap<(Buffer, usize), Region>,
+    pub metadata: Region,
+    pub io: Region,
+    /// All of the scratch, which also holds weights before they are repacked.
     pub whole_scratch: Region,
     pub max_rows: usize,
     pub usage: Memory,
-    pub slots: Slots<D>,
+    pub states: StatePool<D>,
 }
 
 /// The buffer of a place, and the bytes that a call of `rows` uses of it.
@@ -84,18 +84,18 @@ pub(super) fn require_room_for_state<D: Device>(device: &D, bytes: usize) -> Res
 
 /// The working buffers of a plan that is not offloaded, where there is room for its largest passes.
 pub(super) fn full_scratch_bytes(plan: &Plan, device: &DeviceInfo) -> usize {
-    buffer_sizes(plan, device, MOST_ROWS).values().sum::<usize>().min(SCRATCH_BYTES)
+    buffer_sizes(plan, device, MAX_ROWS).values().sum::<usize>().min(SCRATCH_BYTES)
 }
 
 /// About the least that a plan needs, before any kernel has told the exact size of its weights.
 pub(super) fn estimate(plan: &Plan, device: &DeviceInfo, pages: usize) -> usize {
     let weights: usize = plan.parts.iter().map(|part| part.rows() * part.row_bytes()).sum();
-    let scratch: usize = buffer_sizes(plan, device, LEAST_ROWS).values().sum();
+    let scratch: usize = buffer_sizes(plan, device, MIN_ROWS).values().sum();
     plan.page_bytes
         .iter()
         .sum::<usize>()
         .saturating_mul(pages)
-        .saturating_add(weights + plan.slot_bytes + scratch)
+        .saturating_add(weights + plan.state_bytes + scratch)
 }
 
 /// Spares a model that looks too large the compiling of all its kernels. The error is the allocation's own, so
@@ -130,7 +130,7 @@ impl<D: Device> Resident<D> {
             geometries.iter().map(Geometry::resident_bytes).collect(),
             plan.constants.iter().map(Vec::len).collect(),
             plan.page_bytes.iter().map(|bytes| bytes.saturating_mul(pages)).collect(),
-            Vec::from_iter((plan.slot_bytes > 0).then_some(plan.slot_bytes)),
+            Vec::from_iter((plan.state_bytes > 0).then_some(plan.state_bytes)),
             Vec::new(),
         ];
         let [weights, kv_cache] =
@@ -138,23 +138,23 @@ impl<D: Device> Resident<D> {
         let available = room(device, limit)?;
         let room = available.saturating_sub(weights + kv_cache);
         let scratch_bytes = if plan.offloaded.is_empty() { SCRATCH_BYTES } else { OFFLOAD_SCRATCH_BYTES };
-        let mut max_rows = (pages * PAGE).next_multiple_of(LEAST_ROWS).min(MOST_ROWS);
+        let mut max_rows = (pages * PAGE).next_multiple_of(MIN_ROWS).min(MAX_ROWS);
         let sizes = loop {
             let sizes = buffer_sizes(plan, device.info(), max_rows);
-            if max_rows == LEAST_ROWS || sizes.values().sum::<usize>() <= scratch_bytes.min(room / 2) {
+            if max_rows == MIN_ROWS || sizes.values().sum::<usize>() <= scratch_bytes.min(room / 2) {
                 break sizes;
             }
-            max_rows -= LEAST_ROWS;
+            max_rows -= MIN_ROWS;
         };
-        let brief_bytes = Brief::capacity(max_rows, pages);
-        let used = sizes.values().sum::<usize>() + brief_bytes + super::mail::device_bytes(max_rows);
+        let metadata_bytes = Metadata::capacity(max_rows, pages);
+        let used = sizes.values().sum::<usize>() + metadata_bytes + super::io::device_bytes(max_rows);
         groups[4].push(geometries.iter().map(Geometry::chunk_bytes).fold(used, usize::max));
 
         // So the arena refuses before it allocates, and never fills a card that others are using.
         let mut arena = Arena::new(device).limit(available);
         let mut regions = arena.allocate_all(&groups.concat())?.into_iter();
         arena.set_limit(limit);
-        let [parts, constants, caches, first_slot, whole] =
+        let [parts, constants, caches, first_state, whole] =
             groups.each_ref().map(|sizes| regions.by_ref().take(sizes.len()).collect::<Vec<_>>());
         let mut end = 0;
         let mut place = |bytes: usize| {
@@ -166,13 +166,13 @@ impl<D: Device> Resident<D> {
             weights: Weights { parts, constants },
             caches,
             buffers: sizes.into_iter().map(|(buffer, bytes)| (buffer, place(bytes))).collect(),
-            lent: HashMap::new(),
-            brief: place(brief_bytes),
-            mail: place(super::mail::device_bytes(max_rows)),
+            pinned: HashMap::new(),
+            metadata: place(metadata_bytes),
+            io: place(super::io::device_bytes(max_rows)),
             whole_scratch: whole[0],
             max_rows,
             usage: Memory { weights, kv_cache, expert_cache: 0, scratch: held - weights - kv_cache },
-            slots: Slots::new(arena, plan.slot_bytes, first_slot),
+            states: StatePool::new(arena, plan.state_bytes, first_state),
         })
     }
 
@@ -182,8 +182,8 @@ impl<D: Device> Resident<D> {
             Place::Part(part) => self.weights.parts[part],
             Place::Constant(constant) => self.weights.constants[constant],
             Place::Cache(layer) => self.caches[layer],
-            Place::Lent(buffer, index) => self.lent.get(&(buffer, index)).copied().unwrap_or_default(),
-            Place::Brief(ref words) => Brief::region(self.brief, words.clone()),
+            Place::Pinned(buffer, index) => self.pinned.get(&(buffer, index)).copied().unwrap_or_default(),
+            Place::Metadata(ref words) => Metadata::region(self.metadata, words.clone()),
             Place::Scratch(..) | Place::Rows(..) => scratch_of(place, rows)
                 .and_then(|(buffer, bytes)| {
                     self.buffers

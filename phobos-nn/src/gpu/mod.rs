@@ -1,16 +1,17 @@
-//! The backend that runs a graph as Phobos kernels, on a card or in the simulator.
+//! The backend that runs a graph as Phobos kernels, on a card or in the simulator. `docs/kernels.md` has the
+//! design.
 //!
-//! `plan` fuses the graph into `stages`, which make `calls` of kernels. `memory` and `weights` set the
-//! device up, and `launches` binds calls to it. A pass is recorded once and replayed, with only its `brief`
-//! changing, which goes by `mail`.
+//! `plan` fuses the graph into `stages`, which make `calls` of kernels. `memory` and `weights` set the device up,
+//! and `launches` binds calls to it. A pass is recorded once as a CUDA graph and replayed. Only its batch
+//! `metadata` changes, which reaches the device through the pinned buffers of `io`.
 
-mod brief;
 mod calls;
 mod fitting;
+mod io;
 mod kernels;
 mod launches;
-mod mail;
 mod memory;
+mod metadata;
 mod offload;
 mod pace;
 mod parts;
@@ -19,8 +20,8 @@ mod plan;
 mod report;
 mod requests;
 mod scrub;
-mod slots;
 mod stages;
+mod states;
 #[cfg(all(test, feature = "jit"))]
 mod tests;
 mod weights;
@@ -33,13 +34,13 @@ use phobos_ir::device::{Device, DeviceError, Launch, Memory as _, Region};
 use phobos_ir::env;
 use phobos_ir::sim::Simulator;
 
-use self::brief::{Brief, Shape};
 use self::calls::Calls;
+use self::io::PinnedIo;
 use self::kernels::Kernels;
 use self::launches::Launches;
-use self::mail::Mail;
 use self::memory::Resident;
-use self::offload::{Itinerary, Offload};
+use self::metadata::{Metadata, Shape};
+use self::offload::{Offload, OffloadPass};
 use self::pace::Slicer;
 pub(crate) use self::persistent::Form;
 use self::persistent::Persistent;
@@ -54,7 +55,7 @@ use crate::layout::Layout;
 use crate::{Error, ExpertCache, LoadOptions, Memory, Result, host};
 
 /// The most shapes of pass that are remembered.
-const MOST_RECORDED: usize = 256;
+const MAX_RECORDED: usize = 256;
 
 /// Readies `graph`, with `pages` KV pages, on `options.device`: a card or the simulator, never `Auto`.
 pub(crate) fn open(graph: &Graph, options: &LoadOptions, pages: usize) -> Result<Box<dyn Backend>> {
@@ -98,8 +99,8 @@ enum Recording<D: Device> {
 
 struct Gpu<D: Device> {
     recorded: HashMap<(Shape, Want), Recording<D>>,
-    /// In their place, if experts are offloaded.
-    itineraries: HashMap<(Shape, Want), Arc<Itinerary<D::Function>>>,
+    /// In place of `recorded`, if experts are offloaded.
+    offload_passes: HashMap<(Shape, Want), Arc<OffloadPass<D::Function>>>,
     latest_pass: Option<(Shape, Want)>,
     offload: Option<Offload<D>>,
     /// The most bytes to hold on the device.
@@ -109,7 +110,7 @@ struct Gpu<D: Device> {
     kernels: Kernels<D>,
     persistent: Persistent<D>,
     resident: Resident<D>,
-    mail: Mail<D>,
+    io: PinnedIo<D>,
     host_logits: D::Pinned,
     stream: D::Stream,
     device: D,
@@ -128,12 +129,12 @@ impl<D: Device> Gpu<D> {
         let logits = resident.region(&LOGITS.rows(plan.head.pitch()), HEAD_ROWS)?;
         let mut gpu = Gpu {
             recorded: HashMap::new(),
-            itineraries: HashMap::new(),
+            offload_passes: HashMap::new(),
             latest_pass: None,
             offload: None,
             budget: limit,
             slicer: Slicer::new(),
-            mail: Mail::new(&device, resident.brief, resident.mail, resident.max_rows)?,
+            io: PinnedIo::new(&device, resident.metadata, resident.io, resident.max_rows)?,
             host_logits: device.allocate_pinned(logits.bytes())?,
             stream: device.stream()?,
             reports_passes: env::PASS_REPORT.flag(false),
@@ -146,9 +147,9 @@ impl<D: Device> Gpu<D> {
         };
 
         let Gpu { device, stream, kernels, resident, .. } = &gpu;
-        let landing =
+        let scratch =
             resident.whole_scratch.part(0, geometries.iter().map(Geometry::chunk_bytes).max().unwrap_or(0));
-        Uploader { device, stream, kernels, landing }.upload(
+        Uploader { device, stream, kernels, scratch }.upload(
             &gpu.plan,
             &geometries,
             &resident.weights,
@@ -162,8 +163,8 @@ impl<D: Device> Gpu<D> {
         if !gpu.plan.offloaded.is_empty() {
             let offload =
                 Offload::new(&gpu.device, &gpu.plan.offloaded, &gpu.kernels, &mut gpu.resident, options)?;
-            let shape = Shape { rows: 1, stepped: 1, ..Shape::default() };
-            let (pass, room) = (gpu.itinerary(shape, Want::Nothing)?, gpu.room());
+            let shape = Shape { rows: 1, decode_rows: 1, ..Shape::default() };
+            let (pass, room) = (gpu.offload_pass(shape, Want::Nothing)?, gpu.room());
             gpu.offload.insert(offload).start(&gpu.device, &gpu.stream, &pass, room)?;
         }
         Ok(gpu)
@@ -171,7 +172,7 @@ impl<D: Device> Gpu<D> {
 
     /// What it holds, apart from any cache of experts.
     fn fixed_memory(&self) -> Memory {
-        self.resident.slots.added_to(self.resident.usage)
+        self.resident.states.added_to(self.resident.usage)
     }
 
     /// What the budget leaves for that cache.
@@ -179,22 +180,25 @@ impl<D: Device> Gpu<D> {
         self.budget.saturating_sub(self.fixed_memory().total() as usize)
     }
 
-    fn itinerary(&mut self, shape: Shape, want: Want) -> Result<Arc<Itinerary<D::Function>>> {
-        if self.itineraries.len() > MOST_RECORDED {
-            self.itineraries.clear();
+    fn offload_pass(&mut self, shape: Shape, want: Want) -> Result<Arc<OffloadPass<D::Function>>> {
+        if self.offload_passes.len() > MAX_RECORDED {
+            self.offload_passes.clear();
         }
-        if !self.itineraries.contains_key(&(shape, want)) {
+        if !self.offload_passes.contains_key(&(shape, want)) {
             let body = self.body(shape, want)?;
             // The frame puts one launch before the body.
-            let handovers = body.handovers.iter().map(|handover| handover.shifted(1)).collect();
-            let pass = Itinerary { launches: self.framed(shape, body.all)?, handovers, rows: shape.rows };
-            self.itineraries.insert((shape, want), Arc::new(pass));
+            let sync_points = body.sync_points.iter().map(|sync_point| sync_point.shifted(1)).collect();
+            let pass =
+                OffloadPass { launches: self.with_io(shape, body.all)?, sync_points, rows: shape.rows };
+            self.offload_passes.insert((shape, want), Arc::new(pass));
         }
-        Ok(self.itineraries[&(shape, want)].clone())
+        Ok(self.offload_passes[&(shape, want)].clone())
     }
 
-    fn run_leg(&mut self, pass: &Itinerary<D::Function>, leg: usize) -> Result<()> {
-        self.offload.as_mut().map_or(Ok(()), |offload| offload.run_leg(&self.device, &self.stream, pass, leg))
+    fn run_segment(&mut self, pass: &OffloadPass<D::Function>, segment: usize) -> Result<()> {
+        self.offload
+            .as_mut()
+            .map_or(Ok(()), |offload| offload.run_segment(&self.device, &self.stream, pass, segment))
     }
 
     fn launches(&self, shape: Shape, build: impl FnOnce(&mut Calls)) -> Result<Launches<D::Function>> {
@@ -216,26 +220,27 @@ impl<D: Device> Gpu<D> {
         })
     }
 
-    /// The body between the launches that fetch its brief and, in decode, that answer.
-    fn framed(&self, shape: Shape, body: Vec<Launch<D::Function>>) -> Result<Vec<Launch<D::Function>>> {
-        let receive = self.mail.receive(&self.kernels, shape.rows)?;
-        let answer =
-            (shape.stepped == shape.rows).then(|| self.mail.answer(&self.kernels, shape.rows, shape.rows));
-        Ok([receive].into_iter().chain(body).chain(answer.transpose()?).collect())
+    /// The body between the launch that fetches its metadata and, in decode, the one that writes its tokens.
+    fn with_io(&self, shape: Shape, body: Vec<Launch<D::Function>>) -> Result<Vec<Launch<D::Function>>> {
+        let fetch_metadata = self.io.fetch_metadata(&self.kernels, shape.rows)?;
+        let write_tokens = (shape.decode_rows == shape.rows)
+            .then(|| self.io.write_tokens(&self.kernels, shape.rows, shape.rows));
+        Ok([fetch_metadata].into_iter().chain(body).chain(write_tokens.transpose()?).collect())
     }
 
     fn launch_all(&self, launches: &[Launch<D::Function>]) -> Result<()> {
         Ok(launches.iter().try_for_each(|launch| self.device.launch(&self.stream, launch))?)
     }
 
-    /// A small pass becomes a graph at once. Larger ones come in many shapes, as prompts end and sequences come
-    /// and go. A graph takes as long to make as such a pass to run, so it waits until one runs twice in a row.
+    /// A small pass becomes a CUDA graph at once. Larger ones come in many shapes, as prefills end and sequences
+    /// come and go. A graph takes as long to make as such a pass to run, so it waits until a shape runs twice in a
+    /// row.
     fn start_body(&mut self, shape: Shape, want: Want) -> Result<()> {
         if self.offload.is_some() {
-            let pass = self.itinerary(shape, want)?;
+            let pass = self.offload_pass(shape, want)?;
             return self.offload.iter_mut().try_for_each(|it| it.run(&self.device, &self.stream, &pass));
         }
-        if self.recorded.len() > MOST_RECORDED {
+        if self.recorded.len() > MAX_RECORDED {
             self.device.synchronize(&self.stream)?;
             self.recorded.clear();
         }
@@ -246,7 +251,7 @@ impl<D: Device> Gpu<D> {
             self.recorded.insert(pass, Recording::Body(self.body(shape, want)?));
         }
         match &self.recorded[&pass] {
-            Recording::Body(body) => self.launch_all(&self.framed(shape, body.all.clone())?),
+            Recording::Body(body) => self.launch_all(&self.with_io(shape, body.all.clone())?),
             Recording::Graph(graph) => Ok(self.device.replay(&self.stream, graph)?),
         }
     }
@@ -261,7 +266,7 @@ impl<D: Device> Gpu<D> {
             _ => self.body(shape, want)?,
         };
         let launches = self.persistent.fuse(&self.device, &self.stream, &self.resident, body)?;
-        let graph = self.device.record(&self.framed(shape, launches)?)?;
+        let graph = self.device.record(&self.with_io(shape, launches)?)?;
         self.recorded.insert((shape, want), Recording::Graph(graph));
         Ok(())
     }
@@ -269,29 +274,29 @@ impl<D: Device> Gpu<D> {
     /// Puts a pass on the stream. It waits only to add any logits that are wanted to `logits`.
     fn send(&mut self, batch: &Batch, want: Want, logits: &mut Vec<f32>) -> Result<()> {
         host::reserve(logits, batch.logit_rows(want).count() * self.plan.head.vocabulary, "the logits")?;
-        let (shape, of_all) = self.write_brief(batch, want)?;
+        let (shape, of_all) = self.write_metadata(batch, want)?;
         self.start_body(shape, of_all)?;
-        self.conclude(batch, shape, want, logits)
+        self.finish_pass(batch, shape, want, logits)
     }
 
     /// Describes the next pass. Returns its shape, and what its body wants of all rows.
-    fn write_brief(&mut self, batch: &Batch, want: Want) -> Result<(Shape, Want)> {
+    fn write_metadata(&mut self, batch: &Batch, want: Want) -> Result<(Shape, Want)> {
         if self.reports_memory {
             log::info!("{} MiB of device memory are free", self.device.free_bytes()? >> 20);
         }
         self.tend()?;
-        let (shape, brief) = (Shape::of(batch), Brief::new(batch.rows.len()));
-        let is_decode = shape.stepped == shape.rows;
-        brief.write(batch, self.mail.next_brief())?;
-        self.resident.slots.describe(batch, shape, &brief, self.mail.next_brief());
-        self.mail.address(batch, &brief, is_decode);
+        let (shape, metadata) = (Shape::of(batch), Metadata::new(batch.rows.len()));
+        let is_decode = shape.decode_rows == shape.rows;
+        metadata.write(batch, self.io.next_metadata())?;
+        self.resident.states.describe(batch, shape, &metadata, self.io.next_metadata());
+        self.io.set_sampling(batch, &metadata, is_decode);
         let of_all = if is_decode { want } else { Want::Nothing };
         if self.reports_passes && self.offload.is_none() {
-            self.launch_all(&[self.mail.receive(&self.kernels, shape.rows)?])?;
-            self.resident.slots.preserving(
+            self.launch_all(&[self.io.fetch_metadata(&self.kernels, shape.rows)?])?;
+            self.resident.states.preserving(
                 &self.device,
                 &self.stream,
-                &batch.spans[batch.spans.len() - shape.prompts..],
+                &batch.spans[batch.spans.len() - shape.prefills..],
                 || report::tally(&self.device, &self.stream, shape.rows, &[&self.body(shape, of_all)?]),
             )?;
         }
@@ -299,8 +304,8 @@ impl<D: Device> Gpu<D> {
     }
 
     /// Puts what follows a pass's body on the stream.
-    fn conclude(&mut self, batch: &Batch, shape: Shape, want: Want, logits: &mut Vec<f32>) -> Result<()> {
-        if shape.stepped == shape.rows {
+    fn finish_pass(&mut self, batch: &Batch, shape: Shape, want: Want, logits: &mut Vec<f32>) -> Result<()> {
+        if shape.decode_rows == shape.rows {
             self.fetch_logits(batch.logit_rows(want).map(|place| batch.wanted[place] as usize), logits)?;
         } else {
             let wanted = batch.wanted.len();
@@ -313,14 +318,14 @@ impl<D: Device> Gpu<D> {
                 let shown = batch.logit_rows(want).filter(|place| group.contains(place));
                 self.fetch_logits(shown.map(|place| place - group.start), logits)?;
             }
-            self.launch_all(&[self.mail.answer(&self.kernels, shape.rows, wanted)?])?;
+            self.launch_all(&[self.io.write_tokens(&self.kernels, shape.rows, wanted)?])?;
         }
-        self.mail.close(&self.device, &self.stream)
+        self.io.mark_sent(&self.device, &self.stream)
     }
 
     /// Waits for the oldest pass that was sent.
     fn collect(&mut self, want: Want, output: &mut Output) -> Result<()> {
-        let tokens = self.mail.collect(&self.device)?;
+        let tokens = self.io.collect(&self.device)?;
         output.tokens.extend(tokens.filter(|_| want != Want::Logits));
         Ok(())
     }
@@ -334,7 +339,7 @@ impl<D: Device> Gpu<D> {
     fn regions(&self, held: Held) -> Vec<Region> {
         match held {
             Held::Page(page) => self.page_regions(page).collect(),
-            Held::Slot(slot) => vec![self.resident.slots.region(slot)],
+            Held::Slot(slot) => vec![self.resident.states.region(slot)],
         }
     }
 
@@ -358,7 +363,7 @@ impl<D: Device> Gpu<D> {
 impl<D: Device> Backend for Gpu<D> {
     fn run(&mut self, batch: &Batch, want: Want, output: &mut Output) -> Result<()> {
         output.clear();
-        if self.mail.is_empty() {
+        if self.io.is_empty() {
             self.send(batch, want, &mut output.logits)?;
         }
         self.collect(want, output)
@@ -392,7 +397,7 @@ impl<D: Device> Backend for Gpu<D> {
 
     fn abandon(&mut self) {
         self.slicer = Slicer::new();
-        self.mail.reset(&self.device, &self.stream);
+        self.io.reset(&self.device, &self.stream);
         self.offload.iter_mut().for_each(Offload::forget);
     }
 
@@ -406,22 +411,22 @@ impl<D: Device> Backend for Gpu<D> {
     }
 
     fn add_slot(&mut self) -> Result<SlotId> {
-        let (room, bytes) = (self.room(), self.resident.slots.next_bytes());
+        let (room, bytes) = (self.room(), self.resident.states.next_bytes());
         if let Some(offload) = self.offload.as_mut().filter(|_| bytes > 0) {
             offload.make_way(&self.device, &self.stream, room, bytes)?;
         }
         if bytes > 0 {
             memory::require_room_for_state(&self.device, bytes)?;
         }
-        self.resident.slots.add(&self.device, &self.stream)
+        self.resident.states.add(&self.device, &self.stream)
     }
 
     fn copy_slot(&mut self, from: SlotId, to: SlotId) -> Result<()> {
-        let slots = &self.resident.slots;
-        Ok(self.device.copy(&self.stream, slots.region(to), slots.region(from))?)
+        let states = &self.resident.states;
+        Ok(self.device.copy(&self.stream, states.region(to), states.region(from))?)
     }
 
-    /// The slot's next pass does this, as its first position tells it how many were kept.
+    /// The sequence's next pass does this, as its first position tells the kernels how many drafts were kept.
     fn keep_drafts(&mut self, _: SlotId, _: usize) -> Result<()> {
         Ok(())
     }
@@ -467,7 +472,7 @@ impl<D: Device> Backend for Gpu<D> {
 
     fn set_budget(&mut self, bytes: u64) -> Result<()> {
         self.budget = bytes as usize;
-        self.resident.slots.set_limit(self.budget);
+        self.resident.states.set_limit(self.budget);
         let (room, needed) = (self.room(), self.fixed_memory().total());
         if let Some(offload) = &mut self.offload {
             offload.resize(&self.device, &self.stream, room)?;

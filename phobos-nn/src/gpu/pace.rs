@@ -1,8 +1,9 @@
 //! Cuts a pass into slices of the device's time, between any two launches.
 //!
-//! Each launch is timed. Layers repeat their kernels, so a pass's first layer foretells the others, at this
-//! depth and on this card as busy as it is now. The host waits only after a kernel that the pass has not met
-//! yet, and at the end of a slice. Decode that fits the slice it starts in is replayed whole, as without a pace.
+//! Each launch is timed. Layers repeat their kernels, so the times of a pass's first layer predict the others', at
+//! this context length and on this card as busy as it is now. The host waits only after a kernel that the pass has
+//! not run yet, and at the end of a slice. Decode that fits the slice it starts in is replayed whole, as without a
+//! pace.
 
 use std::collections::{HashMap, VecDeque};
 use std::ptr;
@@ -10,14 +11,14 @@ use std::time::Duration;
 
 use phobos_ir::device::{Device, Function, Launch};
 
-use super::brief::Shape;
-use super::{Gpu, MOST_RECORDED};
+use super::metadata::Shape;
+use super::{Gpu, MAX_RECORDED};
 use crate::Result;
 use crate::backend::{Batch, Output, Slice, Want};
 
-/// A prompt's rows are a multiple of the shortest tile. With fewer, a kernel is no quicker.
-const LEAST_ROWS: usize = 32;
-/// The rows of a prompt's pass before any was timed.
+/// A prefill's rows are a multiple of the smallest tile. With fewer, a kernel is no quicker.
+const MIN_ROWS: usize = 32;
+/// The rows of a prefill pass before any was timed.
 const FIRST_ROWS: usize = 64;
 /// A kernel that has not been timed starts only if one part in this many of the slice is left.
 const ROOM_FOR_THE_UNKNOWN: u32 = 4;
@@ -25,8 +26,8 @@ const ROOM_FOR_THE_UNKNOWN: u32 = 4;
 pub(super) struct Slicer<D: Device> {
     unfinished: Option<Pass<D::Function>>,
     /// How long each pass of decode takes when it is replayed whole, at the most.
-    wholes: HashMap<(Shape, Want), Duration>,
-    /// The longest launch of the last prompt's pass, divided by its rows.
+    replay_times: HashMap<(Shape, Want), Duration>,
+    /// The longest launch of the last prefill pass, divided by its rows.
     row_time: Option<Duration>,
 }
 
@@ -35,8 +36,8 @@ enum Step<F> {
     /// In place of all the launches.
     Replay,
     /// The same, if experts are offloaded: a layer, with the host's part in it.
-    Leg(usize),
-    Conclusion,
+    Segment(usize),
+    Finish,
 }
 
 /// Steps of one kind take the same time within a pass.
@@ -44,8 +45,8 @@ enum Step<F> {
 enum Kind {
     Launch { kernel: usize, grid: [u32; 3] },
     Replay,
-    Leg,
-    Conclusion,
+    Segment,
+    Finish,
 }
 
 impl<F: Function> Step<F> {
@@ -56,8 +57,8 @@ impl<F: Function> Step<F> {
                 grid: launch.grid(),
             },
             Step::Replay => Kind::Replay,
-            Step::Leg(_) => Kind::Leg,
-            Step::Conclusion => Kind::Conclusion,
+            Step::Segment(_) => Kind::Segment,
+            Step::Finish => Kind::Finish,
         }
     }
 }
@@ -82,28 +83,29 @@ impl<F: Function> Pass<F> {
 
 impl<D: Device> Slicer<D> {
     pub fn new() -> Self {
-        Slicer { unfinished: None, wholes: HashMap::new(), row_time: None }
+        Slicer { unfinished: None, replay_times: HashMap::new(), row_time: None }
     }
 
     /// As many rows as keep every launch within half of a slice.
     pub fn rows_within(&self, slice: Duration) -> usize {
         let rows = self.row_time.map_or(FIRST_ROWS, |time| (slice / 2).div_duration_f64(time) as usize);
         // Tiles have up to 256 rows, and cost as much when they are not full.
-        let multiple = (1 << rows.max(LEAST_ROWS).ilog2()).min(256);
-        (rows / multiple * multiple).max(LEAST_ROWS)
+        let multiple = (1 << rows.max(MIN_ROWS).ilog2()).min(256);
+        (rows / multiple * multiple).max(MIN_ROWS)
     }
 
     fn learn(&mut self, Pass { shape, of_all, times, spent, .. }: &Pass<D::Function>) {
-        if shape.stepped < shape.rows {
-            let launches = times.iter().filter(|(kind, _)| matches!(kind, Kind::Launch { .. } | Kind::Leg));
-            self.row_time = launches.map(|(_, &time)| time / shape.rows.max(LEAST_ROWS) as u32).max();
+        if shape.decode_rows < shape.rows {
+            let launches =
+                times.iter().filter(|(kind, _)| matches!(kind, Kind::Launch { .. } | Kind::Segment));
+            self.row_time = launches.map(|(_, &time)| time / shape.rows.max(MIN_ROWS) as u32).max();
             return;
         }
-        if self.wholes.len() > MOST_RECORDED {
-            self.wholes.clear();
+        if self.replay_times.len() > MAX_RECORDED {
+            self.replay_times.clear();
         }
         // Launches that are timed one by one cannot overlap, so they only bound the time of a replay.
-        let whole = self.wholes.entry((*shape, *of_all)).or_insert(*spent);
+        let whole = self.replay_times.entry((*shape, *of_all)).or_insert(*spent);
         *whole = times.get(&Kind::Replay).copied().unwrap_or((*whole).min(*spent));
     }
 }
@@ -129,10 +131,10 @@ impl<D: Device> Gpu<D> {
                 match &step {
                     Step::Launch(launch) => self.device.launch(&self.stream, launch)?,
                     Step::Replay => self.start_body(pass.shape, pass.of_all)?,
-                    Step::Leg(leg) => {
-                        self.itinerary(pass.shape, pass.of_all).and_then(|it| self.run_leg(&it, *leg))?
-                    }
-                    Step::Conclusion => self.conclude(batch, pass.shape, want, &mut output.logits)?,
+                    Step::Segment(segment) => self
+                        .offload_pass(pass.shape, pass.of_all)
+                        .and_then(|it| self.run_segment(&it, *segment))?,
+                    Step::Finish => self.finish_pass(batch, pass.shape, want, &mut output.logits)?,
                 }
                 ends.push((step.kind(), self.device.mark(&self.stream)?));
                 if !pass.times.contains_key(&step.kind()) {
@@ -161,24 +163,25 @@ impl<D: Device> Gpu<D> {
         let left = slice.length.saturating_sub(slice.used);
         // With too little left for its first launch, the pass starts with the next slice.
         let left = if left < slice.length / ROOM_FOR_THE_UNKNOWN { slice.length } else { left };
-        let (shape, of_all) = self.write_brief(batch, want)?;
+        let (shape, of_all) = self.write_metadata(batch, want)?;
         let (mut steps, mut times) = (VecDeque::new(), HashMap::new());
-        match self.slicer.wholes.get(&(shape, of_all)) {
-            _ if self.offload.is_some() => steps.extend(self.itinerary(shape, of_all)?.legs().map(Step::Leg)),
+        match self.slicer.replay_times.get(&(shape, of_all)) {
+            _ if self.offload.is_some() => {
+                steps.extend(self.offload_pass(shape, of_all)?.segments().map(Step::Segment))
+            }
             Some(&whole) if whole <= left => {
                 // Recording takes the host's time, which must not be counted as the replay's.
                 self.record(shape, of_all)?;
                 steps.push_back(Step::Replay);
                 times.insert(Kind::Replay, whole);
             }
-            _ => {
-                steps.extend(self.framed(shape, self.body(shape, of_all)?.all)?.into_iter().map(Step::Launch))
-            }
+            _ => steps
+                .extend(self.with_io(shape, self.body(shape, of_all)?.all)?.into_iter().map(Step::Launch)),
         }
-        steps.push_back(Step::Conclusion);
-        // Only a prompt's conclusion runs the head.
-        if shape.stepped == shape.rows {
-            times.insert(Kind::Conclusion, Duration::ZERO);
+        steps.push_back(Step::Finish);
+        // Decode runs the head in its body, so finishing it takes no time.
+        if shape.decode_rows == shape.rows {
+            times.insert(Kind::Finish, Duration::ZERO);
         }
         Ok(Pass { shape, of_all, steps, times, spent: Duration::ZERO })
     }

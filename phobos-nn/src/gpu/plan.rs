@@ -1,32 +1,32 @@
 //! Fuses a model's graph into the stages that the kernels run.
 //!
-//! A stage is a projection with whatever can ride on it (the norm before it; the rotation, gating or
-//! residual sum after it), or what mixes tokens between two projections. Each file of `stages/` matches
-//! its own pattern in the graph, and chooses its kernels by the shape of the pass.
+//! A stage is a projection with its prologue (a norm, a Hadamard rotation) and its epilogue (SwiGLU, the residual
+//! sum), or the token mixer between two projections: attention or a delta net. Each file of `stages/` matches its
+//! own pattern in the graph, and chooses its kernels by the shape of the pass.
 
 use std::collections::HashSet;
 
 use phobos_ir::Chip;
 
-use super::brief::Shape;
 use super::calls::{Buffer, Calls, Place};
 use super::kernels::Variant;
+use super::metadata::Shape;
 use super::parts::{Part, Piece, STRIP};
 use super::scrub::scrubber;
-use super::slots::slot_bytes;
 use super::stages::experts::ExpertLayer;
 use super::stages::head::Head;
-use super::stages::input::{Input, Norm, Update};
-use super::stages::projection::{Output, RESIDUAL, WIDE};
-use super::stages::transform::{Basis, Transform};
-use super::stages::{Stage, attention, delta, embed, experts, feed_forward, transform};
+use super::stages::projection::{Epilogue, RESIDUAL, WIDE};
+use super::stages::prologue::{Branch, Norm, Prologue};
+use super::stages::transform::{Hadamard, Transform};
+use super::stages::{Stage, attention, delta_net, embed, experts, feed_forward, transform};
+use super::states::state_bytes;
 use super::weights;
 use crate::graph::{Graph, NodeId, Op, SegmentKind, WeightId};
 use crate::layout::Scrub;
 use crate::{Error, Result};
 
 /// A branch's result, where that is normed before it joins the residual.
-const UPDATE: Buffer = Buffer("update");
+const BRANCH: Buffer = Buffer("branch");
 const OTHER_RESIDUAL: Buffer = Buffer("other residual");
 
 pub(super) struct Plan {
@@ -41,7 +41,7 @@ pub(super) struct Plan {
     /// The size of a page in each layer of the KV cache.
     pub page_bytes: Vec<usize>,
     /// One sequence's recurrent state.
-    pub slot_bytes: usize,
+    pub state_bytes: usize,
     pub scrub: Scrub,
 }
 
@@ -55,13 +55,13 @@ impl Plan {
             constants: Vec::new(),
             embedding: None,
             residual: None,
-            stream: RESIDUAL,
+            residual_buffer: RESIDUAL,
             pending: None,
         };
         for segment in graph.segments.iter().filter(|segment| segment.kind != SegmentKind::Head) {
             fuser.update_residual(segment.output())?;
         }
-        fuser.settle();
+        fuser.flush_branch();
         let head = Head::fuse(&mut fuser, graph.logits())?;
         let Fuser { body, parts, offloaded, constants, .. } = fuser;
         Ok(Plan {
@@ -71,7 +71,7 @@ impl Plan {
             offloaded: offloaded.unwrap_or_default(),
             constants,
             page_bytes: attention::page_bytes(graph),
-            slot_bytes: slot_bytes(graph),
+            state_bytes: state_bytes(graph),
             scrub: scrubber(graph),
         })
     }
@@ -90,7 +90,7 @@ impl Plan {
     /// Every kernel that the plan may need, on any card with this chip.
     pub fn variants(&self, chip: Chip) -> Vec<Variant> {
         let called = self
-            .samples(chip, 1, super::memory::LEAST_ROWS)
+            .samples(chip, 1, super::memory::MIN_ROWS)
             .into_iter()
             .flat_map(|calls| calls.made.into_iter().map(|call| call.variant).chain(calls.alternatives));
         let mut seen = HashSet::new();
@@ -102,7 +102,7 @@ impl Plan {
                     .chain(self.offloaded.iter().flat_map(|layer| &layer.parts))
                     .map(weights::repack),
             )
-            .chain(super::mail::variants())
+            .chain(super::io::variants())
             .filter(|each| seen.insert(each.clone()))
             .collect()
     }
@@ -126,9 +126,9 @@ pub(super) struct Fuser<'a> {
     /// The node whose value the residual buffer holds after the stages so far.
     residual: Option<NodeId>,
     /// That buffer. It is [`RESIDUAL`] unless the model norms its branches' results.
-    stream: Buffer,
+    residual_buffer: Buffer,
     /// What the buffer still lacks, for the next projection to add.
-    pending: Option<Update>,
+    pending: Option<Branch>,
 }
 
 impl Fuser<'_> {
@@ -192,9 +192,9 @@ impl Fuser<'_> {
             Op::Embed { table } => embed::fuse(self, table, RESIDUAL)?,
             Op::Rotate { input, ref rotation, inverse } if let Op::Embed { table } = self.graph[input].op => {
                 embed::fuse(self, table, WIDE)?;
-                let mut input = Input::plain(WIDE, rotation.signs.len());
-                input.basis = Some(Basis::new(self, rotation)?);
-                self.push(Transform { input, inverse, to: RESIDUAL });
+                let mut input = Prologue::plain(WIDE, rotation.signs.len());
+                input.hadamard = Some(Hadamard::new(self, rotation)?);
+                self.push(Transform { prologue: input, inverse, to: RESIDUAL });
             }
             Op::Add { left, right } => {
                 self.update_residual(left)?;
@@ -206,41 +206,45 @@ impl Fuser<'_> {
         Ok(())
     }
 
-    fn add_to_residual(&mut self, update: NodeId) -> Result<()> {
+    fn add_to_residual(&mut self, branch: NodeId) -> Result<()> {
         let graph = self.graph;
-        if experts::matches(graph, update) {
-            return experts::fuse(self, update);
+        if experts::matches(graph, branch) {
+            return experts::fuse(self, branch);
         }
-        let (product, norm) = match graph[update].op {
+        let (product, norm) = match graph[branch].op {
             Op::RmsNorm { input, ref gain, epsilon } => {
                 (input, Some(Norm { gain: self.constant(gain), epsilon }))
             }
-            _ => (update, None),
+            _ => (branch, None),
         };
         let (input, pieces) = self.products(&[product])?;
         let name = if matches!(graph[self.unrotated(input)].op, Op::SwiGlu { .. }) { "down" } else { "out" };
         let (input, stack) = (self.input(input)?, self.stack(pieces)?);
-        let output =
-            if norm.is_some() { Output::store(UPDATE, &stack) } else { Output::add(self.stream, &stack) };
-        self.project(name, input, stack, output);
-        let residual = if self.stream == RESIDUAL { OTHER_RESIDUAL } else { RESIDUAL };
-        self.pending = norm.map(|norm| Update { values: UPDATE, norm, residual });
+        let epilogue = if norm.is_some() {
+            Epilogue::store(BRANCH, &stack)
+        } else {
+            Epilogue::residual_add(self.residual_buffer, &stack)
+        };
+        self.project(name, input, stack, epilogue);
+        let residual = if self.residual_buffer == RESIDUAL { OTHER_RESIDUAL } else { RESIDUAL };
+        self.pending = norm.map(|norm| Branch { values: BRANCH, norm, residual });
         Ok(())
     }
 
-    /// The residual, for a stage that will add any pending update to it.
-    pub fn read_residual(&mut self) -> Input {
-        let mut input = Input::plain(self.stream, self.residual.map_or(0, |node| self.graph[node].width));
-        input.update = self.pending.take();
-        self.stream = input.update.as_ref().map_or(self.stream, |update| update.residual);
+    /// The residual, for a stage whose prologue will add any pending branch to it.
+    pub fn read_residual(&mut self) -> Prologue {
+        let mut input =
+            Prologue::plain(self.residual_buffer, self.residual.map_or(0, |node| self.graph[node].width));
+        input.branch = self.pending.take();
+        self.residual_buffer = input.branch.as_ref().map_or(self.residual_buffer, |branch| branch.residual);
         input
     }
 
-    /// Adds a pending update in a stage of its own.
-    fn settle(&mut self) {
+    /// Adds a pending branch to the residual, in a stage of its own.
+    fn flush_branch(&mut self) {
         if self.pending.is_some() {
             let input = self.read_residual();
-            self.push(Transform { input, inverse: false, to: self.stream });
+            self.push(Transform { prologue: input, inverse: false, to: self.residual_buffer });
         }
     }
 
@@ -249,7 +253,7 @@ impl Fuser<'_> {
     }
 
     /// Emits the stages that compute `node`, and says how a projection reads it.
-    pub fn input(&mut self, node: NodeId) -> Result<Input> {
+    pub fn input(&mut self, node: NodeId) -> Result<Prologue> {
         let graph = self.graph;
         match graph[node].op {
             Op::RmsNorm { input, ref gain, epsilon } => {
@@ -262,13 +266,13 @@ impl Fuser<'_> {
                 Ok(input)
             }
             Op::Rotate { input, ref rotation, inverse: false } => {
-                self.settle();
+                self.flush_branch();
                 let mut input = self.input(input)?;
-                input.basis = Some(Basis::new(self, rotation)?);
+                input.hadamard = Some(Hadamard::new(self, rotation)?);
                 Ok(input)
             }
             Op::SwiGlu { gate, up } => feed_forward::fuse(self, gate, up),
-            Op::DeltaNet { .. } => delta::fuse(self, node),
+            Op::DeltaNet { .. } => delta_net::fuse(self, node),
             Op::Attention { .. } | Op::SigmoidGate { .. } => attention::fuse(self, node),
             _ => unfusable("a projection of this model's kind of input"),
         }

@@ -42,14 +42,14 @@ pub(super) fn tally<D: Device>(
     let micros = |time: Duration| time.as_secs_f64() * 1e6;
     let mut table = format!("pass of {rows} rows\n");
     table +=
-        "stage    kernel         launches blocks threads regs spill  shared occupancy  us each  us in all";
+        "stage    kernel            launches blocks threads regs spill  shared occupancy  us each  us in all";
     for (stage, group) in &groups {
         let (function, total) = (group[0].function(), micros(time(group)?));
         let (contract, resources) = (function.contract(), function.resources());
         let resident_threads = resources.blocks_per_sm * contract.threads;
         _ = write!(
             table,
-            "\n{stage:8} {:14} {:8} {:6} {:7} {:4} {:5} {:7} {:8}% {:8.2} {total:10.1}",
+            "\n{stage:8} {:17} {:8} {:6} {:7} {:4} {:5} {:7} {:8}% {:8.2} {total:10.1}",
             contract.name,
             group.len(),
             group[0].grid().iter().product::<u32>(),

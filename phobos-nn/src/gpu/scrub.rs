@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::slots::scrub_slot;
+use super::states::scrub_state;
 use crate::backend::Held;
 use crate::graph::{Graph, KvType};
 use crate::layout::{Scrub, scrub_page};
@@ -18,6 +18,6 @@ pub(super) fn scrubber(graph: &Graph) -> Scrub {
     let shapes = graph.state_layers.clone();
     Arc::new(move |held, length, bytes| match held {
         Held::Page(_) => scrub_page(bytes, &pitches, length),
-        Held::Slot(_) => scrub_slot(bytes, &shapes, length),
+        Held::Slot(_) => scrub_state(bytes, &shapes, length),
     })
 }

@@ -1,4 +1,4 @@
-//! Puts a model's weights on the device, in the resident layout of `kernels/weights/layout.ph`.
+//! Puts a model's weights on the device, in the resident layout of `kernels/quant/layout.ph`.
 
 use std::sync::{Mutex, PoisonError};
 use std::thread;
@@ -26,7 +26,7 @@ pub(super) struct Weights {
 }
 
 pub(super) fn repack(part: &Part) -> Variant {
-    Variant::of("repack").format("FORMAT", part.format())
+    Variant::of("quant/repack").format("FORMAT", part.format())
 }
 
 /// The sizes of a part, as its format's `.ph` file has them.
@@ -77,8 +77,8 @@ pub(super) struct Uploader<'a, D: Device> {
     pub device: &'a D,
     pub stream: &'a D::Stream,
     pub kernels: &'a Kernels<D>,
-    /// Where a chunk lands before it is repacked.
-    pub landing: Region,
+    /// Holds a chunk before it is repacked.
+    pub scratch: Region,
 }
 
 impl<D: Device> Uploader<'_, D> {
@@ -89,7 +89,7 @@ impl<D: Device> Uploader<'_, D> {
         weights: &Weights,
         progress: &dyn Fn(Progress) -> Result<()>,
     ) -> Result<()> {
-        let mut staging = Staging::new(self.device, self.landing.bytes());
+        let mut staging = Staging::new(self.device, self.scratch.bytes());
         for (constant, &region) in plan.constants.iter().zip(&weights.constants) {
             staging.write(self.stream, region, constant)?;
         }
@@ -100,7 +100,7 @@ impl<D: Device> Uploader<'_, D> {
             let repack = self.kernels.get(&repack(part))?;
             for first in (0..geometry.strips).step_by(geometry.strips_per_chunk()) {
                 let strips = geometry.strips_per_chunk().min(geometry.strips - first);
-                let file = self.landing.part(0, strips * STRIP * geometry.row_bytes);
+                let file = self.scratch.part(0, strips * STRIP * geometry.row_bytes);
                 staging.upload(self.stream, file, |chunk| {
                     copy_rows(part, first * STRIP, geometry.row_bytes, chunk)
                 })?;

@@ -26,7 +26,7 @@ pub struct Logprobs {
     pub alternatives: Vec<(u32, f32)>,
 }
 
-/// All that picks one token from a row of logits, on the host or in `kernels/sample.ph`.
+/// All that picks one token from a row of logits, on the host or in `kernels/sampling/sample.ph`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Draw {
     /// 0 takes the likeliest token, whatever the rest says.

@@ -20,7 +20,7 @@ use crate::{cpu, gpus};
 /// Either side of the limits of decode and of a tile, and several tiles.
 const ROWS: [usize; 8] = [1, 2, 8, 9, 63, 64, 65, 200];
 const MOST_ROWS: usize = ROWS[ROWS.len() - 1];
-/// One for each way of streaming weights.
+/// One for each loader of weights.
 const CHIPS: [Chip; 3] = [Chip::SM_90, Chip::SM_86, Chip::SM_75];
 
 /// The quick census has each format's experts in the cache alone, whose kernels are those of resident experts and more.
@@ -181,7 +181,7 @@ struct Census {
 const ROUTES: [&str; 3] = ["embedding", "projection", "experts"];
 
 fn is_format(file: &str) -> bool {
-    Path::new(file).parent() == Some(Path::new("formats"))
+    Path::new(file).parent() == Some(Path::new("quant/formats"))
 }
 
 fn route(kernel: &str) -> &'static str {
@@ -246,7 +246,7 @@ impl Census {
             }
         }
         for format in Format::ALL {
-            let file = format!("formats/{}.ph", format.name().to_ascii_lowercase());
+            let file = format!("quant/formats/{}.ph", format.name().to_ascii_lowercase());
             for route in ROUTES {
                 let absent: Vec<_> = ROWS
                     .into_iter()
@@ -285,7 +285,7 @@ impl Census {
 
         // The census must notice a newcomer of either kind.
         shipped.insert("new.ph".into(), "kernel new() {}".into());
-        shipped.insert("streams/new.ph".into(), "fn open() {}".into());
+        shipped.insert("linear/loaders/new.ph".into(), "fn open() {}".into());
         assert_eq!(self.missing(&shipped).len(), 3);
     }
 }

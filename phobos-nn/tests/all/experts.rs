@@ -125,20 +125,20 @@ const QWEN36_35B: Shape = [2048, 512, 512, 256, 8];
 
 /// Models of real sizes are too large to simulate, and it is those that fill shared memory.
 fn decode_fits([width, hidden, shared, count, used]: Shape, format: Format, chip: Chip) {
-    let format = format!("formats/{}.ph", format.name().to_ascii_lowercase());
+    let format = format!("../quant/formats/{}.ph", format.name().to_ascii_lowercase());
     for rows in [1, 8] {
         let kernel = |file: &str, inputs: usize, outputs: usize| {
             (Request::file(Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels").join(file)))
                 .set("FORMAT_A", &format)
                 .set("INPUTS", inputs)
                 .set("OUTPUTS_A", outputs)
-                .set("SHARED", shared)
-                .set("COUNT", count)
-                .set("USED", used)
+                .set("SHARED_WIDTH", shared)
+                .set("EXPERTS", count)
+                .set("TOP_K", used)
                 .set("MAX_ROWS", rows)
         };
-        let gate_up = kernel("experts_gate_up.ph", width, 2 * hidden).set("NORMED", true);
-        for request in [gate_up, kernel("experts_down.ph", hidden, width)] {
+        let gate_up = kernel("moe/gate_up.ph", width, 2 * hidden).set("NORMED", true);
+        for request in [gate_up, kernel("moe/down.ph", hidden, width)] {
             let case = format!("{used} of {count} in {format}, {width} by {hidden}, {rows} rows on {chip}");
             let contract = request.lower(chip).unwrap_or_else(|error| panic!("{case}: {error}")).contract;
             if rows == 1 && chip.has(Feature::DependentLaunch) {

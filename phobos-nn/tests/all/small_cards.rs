@@ -11,14 +11,14 @@ use crate::guest::GRAPHICS_LIMIT;
 
 /// Tiny models are too narrow to fill the ring of weights.
 fn projections_fit(formats: &[Format], widths: &[usize]) {
-    let matvec = Request::file(Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels/matvec.ph"));
+    let matvec = Request::file(Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels/linear/matvec.ph"));
     for (format, &width) in formats.iter().flat_map(|format| widths.iter().map(move |width| (format, width)))
     {
-        let file = format!("formats/{}.ph", format.name().to_ascii_lowercase());
+        let file = format!("../quant/formats/{}.ph", format.name().to_ascii_lowercase());
         let request = matvec.clone().set("FORMAT_A", &file).set("INPUTS", width).set("OUTPUTS_A", 4096);
         for chip in [Chip::SM_120, Chip::SM_120.with_shared_limit(GRAPHICS_LIMIT)] {
             for rows in [1, 8] {
-                let request = request.clone().set("OUTPUT", "outputs/store.ph").set("MAX_ROWS", rows);
+                let request = request.clone().set("EPILOGUE", "epilogues/store.ph").set("MAX_ROWS", rows);
                 request
                     .lower(chip)
                     .unwrap_or_else(|error| panic!("{format}, {width} wide, {rows} rows on {chip}: {error}"));

@@ -1,25 +1,27 @@
-// Keys and values as bytes, with an f16 scale for each 32. A sheet has all its codes and then its scales.
+// Keys and values as bytes, with an f16 scale for each 32. A K or V block has all its codes and then its scales.
 
+import "../layer.ph"
 import "std/math.ph"
-import "../heads.ph"
 
 const BLOCK = 32
 const LINES = PAGE / 2 + PAGE / BLOCK
-const PLAIN = false
+const IS_F16 = false
 // Two words of codes, each plus 128, and the scale.
 const ZEROS = vec<u32, 3>(0)
 // The largest value whose scale is exact and whose product stays within f16.
 const LARGEST = 127.0 * 512.0
 
-fn codes_of(sheet: tensor<f16>[LINES, HEAD]) -> any { return sheet as tensor<u32>[PAGE, HEAD / 8, 2] }
-fn scales_of(sheet: tensor<f16>[LINES, HEAD]) -> any { return sheet[PAGE / 2] as tensor<u16>[PAGE, HEAD / BLOCK] }
+fn codes_of(kv_block: tensor<f16>[LINES, HEAD_DIM]) -> any { return kv_block as tensor<u32>[PAGE, HEAD_DIM / 8, 2] }
+fn scales_of(kv_block: tensor<f16>[LINES, HEAD_DIM]) -> any {
+  return kv_block[PAGE / 2] as tensor<u16>[PAGE, HEAD_DIM / BLOCK]
+}
 
-// Four neighbouring lanes hold a block.
+// Four neighbouring lanes hold the 32 values that share a scale.
 fn encode(unbounded: vec<f32, 8>) -> vec<u32, 3> {
   let values = clamp(unbounded, -LARGEST, LARGEST)
-  let peak = combine_lanes(max(abs(values)), max, mask = 3)
-  let codes = u8(i32(round(values * (127.0 / max(peak, 1.0e-30)))) + 128) as vec<u32, 2>
-  return [codes[0], codes[1], u32(f16(peak * (1.0 / 127.0)) as u16)]
+  let amax = combine_lanes(max(abs(values)), max, mask = 3)
+  let codes = u8(i32(round(values * (127.0 / max(amax, 1.0e-30)))) + 128) as vec<u32, 2>
+  return [codes[0], codes[1], u32(f16(amax * (1.0 / 127.0)) as u16)]
 }
 
 // A byte under the exponent 0x64 is 1024 plus itself.
@@ -28,13 +30,13 @@ fn decode(stored: vec<u32, 3>) -> vec<f16, 8> {
   return (biased as vec<f16, 8> - 1152.0) * (u16(stored[2]) as f16)
 }
 
-fn read(sheet: tensor<f16>[LINES, HEAD], slot: i32, dimension: i32, later: int) -> vec<u32, 3> {
-  let codes = load((codes_of(sheet)[slot, dimension / 8] as tensor<u32>[PAGE, HEAD / 4])[later, :2])
-  let scale = (scales_of(sheet)[slot, dimension / BLOCK] as tensor<u16>[PAGE, HEAD / BLOCK])[later, 0]
+fn read(kv_block: tensor<f16>[LINES, HEAD_DIM], page_offset: i32, dim: i32, later: int) -> vec<u32, 3> {
+  let codes = load((codes_of(kv_block)[page_offset, dim / 8] as tensor<u32>[PAGE, HEAD_DIM / 4])[later, :2])
+  let scale = (scales_of(kv_block)[page_offset, dim / BLOCK] as tensor<u16>[PAGE, HEAD_DIM / BLOCK])[later, 0]
   return [codes[0], codes[1], u32(scale)]
 }
 
-fn write(sheet: tensor<f16>[LINES, HEAD], slot: i32, dimension: i32, stored: vec<u32, 3>) {
-  store(codes_of(sheet)[slot, dimension / 8], stored[:2])
-  if dimension % BLOCK == 0 { scales_of(sheet)[slot, dimension / BLOCK] = u16(stored[2]) }
+fn write(kv_block: tensor<f16>[LINES, HEAD_DIM], page_offset: i32, dim: i32, stored: vec<u32, 3>) {
+  store(codes_of(kv_block)[page_offset, dim / 8], stored[:2])
+  if dim % BLOCK == 0 { scales_of(kv_block)[page_offset, dim / BLOCK] = u16(stored[2]) }
 }

@@ -9,22 +9,22 @@ use super::directory::{Directory, Key};
 use crate::Result;
 use crate::gpu::memory::RESERVE_BYTES;
 
-/// As `kernels/experts/slots.ph` has it.
-pub(super) const MOST_SLABS: usize = 1024;
+/// As `kernels/moe/offload/cache.ph` has it.
+pub(super) const MAX_SLABS: usize = 1024;
 const SLAB_BYTES: usize = 64 << 20;
 /// A small model still has this many slabs, so that its cache can shrink by steps.
-const LEAST_SLABS: usize = 16;
+const MIN_SLABS: usize = 16;
 
-/// A line of a map: whether the device holds the expert, its slab, and the words of that at which its two
+/// A line of an expert map: whether the device holds the expert, its slab, and the words of that at which its two
 /// projections start.
-pub(in crate::gpu) type Home = [u32; 4];
+pub(in crate::gpu) type Location = [u32; 4];
 
 pub(super) struct Cache<D: Device> {
     pub directory: Directory,
     /// Only the last may have fewer than `slab_slots`.
     slabs: Vec<D::Memory>,
     table: Region,
-    /// A home for each key.
+    /// A location for each key.
     maps: D::Pinned,
     count: usize,
     /// By layer, the size of an expert's first projection.
@@ -44,13 +44,11 @@ impl<D: Device> Cache<D> {
             directory: Directory::new(sizes.len(), count),
             slabs: Vec::new(),
             table,
-            maps: device.allocate_pinned(experts * size_of::<Home>())?,
+            maps: device.allocate_pinned(experts * size_of::<Location>())?,
             count,
             gate_up_bytes: sizes.iter().map(|&[first, _]| first).collect(),
             slot_bytes,
-            slab_slots: (SLAB_BYTES / slot_bytes)
-                .min(experts / LEAST_SLABS)
-                .max(experts.div_ceil(MOST_SLABS)),
+            slab_slots: (SLAB_BYTES / slot_bytes).min(experts / MIN_SLABS).max(experts.div_ceil(MAX_SLABS)),
         })
     }
 
@@ -65,16 +63,16 @@ impl<D: Device> Cache<D> {
     }
 
     pub fn map_region(&self, layer: usize) -> Region {
-        let bytes = self.count * size_of::<Home>();
+        let bytes = self.count * size_of::<Location>();
         self.maps.region().part(layer * bytes, bytes)
     }
 
-    pub fn map(&self, layer: usize) -> &[Home] {
+    pub fn map(&self, layer: usize) -> &[Location] {
         &bytemuck::cast_slice(&self.maps)[layer * self.count..][..self.count]
     }
 
     /// Of an expert of `layer`, if it were in `slot`.
-    pub fn home(&self, slot: usize, layer: usize) -> Home {
+    pub fn location(&self, slot: usize, layer: usize) -> Location {
         let start = slot % self.slab_slots * self.slot_bytes;
         [1, slot / self.slab_slots, start / 4, (start + self.gate_up_bytes[layer]) / 4]
             .map(|word| word as u32)
@@ -82,10 +80,10 @@ impl<D: Device> Cache<D> {
 
     /// Only notes the change. The device must not be about to read the maps.
     pub fn assign(&mut self, slot: usize, key: Option<Key>) {
-        let homed = key.map(|key| (key, self.home(slot, key / self.count)));
-        let evicted = self.directory.assign(slot, key).map(|key| (key, Home::default()));
-        let maps: &mut [Home] = bytemuck::cast_slice_mut(&mut self.maps);
-        evicted.into_iter().chain(homed).for_each(|(key, home)| maps[key] = home);
+        let located = key.map(|key| (key, self.location(slot, key / self.count)));
+        let evicted = self.directory.assign(slot, key).map(|key| (key, Location::default()));
+        let maps: &mut [Location] = bytemuck::cast_slice_mut(&mut self.maps);
+        evicted.into_iter().chain(located).for_each(|(key, location)| maps[key] = location);
     }
 
     pub fn clear(&mut self) {

@@ -18,7 +18,7 @@ pub(super) struct Directory {
     holders: Vec<Option<Key>>,
     /// By key.
     slots: Vec<Option<u32>>,
-    /// By key, the count of its uses, decayed. It foretells those of the next 200 tokens or so.
+    /// By key, the count of its uses, decayed. It predicts those of the next 200 tokens or so.
     scores: Vec<f32>,
     /// Kept for its capacity.
     lowest: BinaryHeap<(bool, i32, usize)>,
@@ -57,7 +57,7 @@ impl Directory {
         evicted
     }
 
-    /// Lets a pass's time go by, and returns what each of its picks counts for. However long a prompt is, it
+    /// Lets a pass's time go by, and returns what each of its picks counts for. However long a prefill is, it
     /// counts as one half-life at the most, so that what the replies use is not forgotten.
     pub fn start_pass(&mut self, rows: usize) -> f32 {
         let tokens = HALF_LIFE.min(rows as f32);
@@ -80,7 +80,7 @@ impl Directory {
     }
 
     /// Sets `victims` to the `most` slots that the running `layer` may best take, the best first. None is its
-    /// own, so the choice need not wait for its picks. A prompt will use nearly every expert of the later layers,
+    /// own, so the choice need not wait for its picks. A prefill will use nearly every expert of the later layers,
     /// so it `spares_later` ones if it can.
     pub fn find_victims(&mut self, layer: usize, most: usize, spares_later: bool, victims: &mut Vec<usize>) {
         let (own, mut lowest) =

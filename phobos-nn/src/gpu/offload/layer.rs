@@ -1,37 +1,37 @@
-//! The host's part in a pass: it stops at each layer of experts, and shares that layer's misses out.
+//! The host's part in a pass: it stops at each layer of experts, and divides that layer's misses.
 
 use std::time::{Duration, Instant};
 
 use phobos_ir::device::{Device, Launch};
 use phobos_ir::env;
 
-use super::share::{self, Miss};
-use super::{Home, Offload};
+use super::balance::{self, Miss};
+use super::{Location, Offload};
 use crate::backend::STEADY_ROWS;
 use crate::cpu::Pick;
-use crate::gpu::calls::Handover;
+use crate::gpu::calls::SyncPoint;
 use crate::{Error, Result};
 
 /// Decode times the link in one layer of so many, since marks cost the host some microseconds.
 const TIMED_EVERY: usize = 8;
 
-/// The launches of a pass, in legs. Each leg but the last ends with a layer of experts.
-pub(in crate::gpu) struct Itinerary<F> {
+/// The launches of a pass, in segments. Each segment but the last ends with a layer of experts.
+pub(in crate::gpu) struct OffloadPass<F> {
     pub launches: Vec<Launch<F>>,
-    pub handovers: Vec<Handover>,
+    pub sync_points: Vec<SyncPoint>,
     pub rows: usize,
 }
 
-impl<F> Itinerary<F> {
-    pub fn legs(&self) -> std::ops::RangeInclusive<usize> {
-        0..=self.handovers.len()
+impl<F> OffloadPass<F> {
+    pub fn segments(&self) -> std::ops::RangeInclusive<usize> {
+        0..=self.sync_points.len()
     }
 
     pub(super) fn fetches(&self) -> impl Iterator<Item = &Launch<F>> {
-        self.handovers.iter().map(|handover| &self.launches[handover.fetch])
+        self.sync_points.iter().map(|sync_point| &self.launches[sync_point.fetch])
     }
 
-    /// Whether hits and arrivals run in one round.
+    /// Whether it uses the grouped GEMM, which runs the hits and the copied experts in one round.
     fn is_grouped(&self) -> bool {
         self.rows > STEADY_ROWS
     }
@@ -50,12 +50,12 @@ pub(super) struct Lists {
 }
 
 impl Lists {
-    pub fn new(count: usize, most_picks: usize) -> Lists {
+    pub fn new(count: usize, max_picks: usize) -> Lists {
         Lists {
             victims: Vec::with_capacity(count),
             rows: vec![0; count],
             misses: Vec::with_capacity(count),
-            picks: Vec::with_capacity(most_picks),
+            picks: Vec::with_capacity(max_picks),
             use_weight: 0.0,
         }
     }
@@ -72,7 +72,7 @@ pub(super) struct Timed<E> {
 
 /// Where the present pass's time has gone.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct PassStats {
     is_reported: bool,
     waiting: Duration,
     computing: Duration,
@@ -80,50 +80,50 @@ pub(super) struct Tally {
     computed: usize,
 }
 
-impl Tally {
-    pub fn new() -> Tally {
-        Tally { is_reported: env::PASS_REPORT.flag(false), ..Tally::default() }
+impl PassStats {
+    pub fn new() -> PassStats {
+        PassStats { is_reported: env::PASS_REPORT.flag(false), ..PassStats::default() }
     }
 }
 
 impl<D: Device> Offload<D> {
-    pub fn run(&mut self, device: &D, stream: &D::Stream, pass: &Itinerary<D::Function>) -> Result<()> {
-        pass.legs().try_for_each(|leg| self.run_leg(device, stream, pass, leg))
+    pub fn run(&mut self, device: &D, stream: &D::Stream, pass: &OffloadPass<D::Function>) -> Result<()> {
+        pass.segments().try_for_each(|segment| self.run_segment(device, stream, pass, segment))
     }
 
-    /// Starts the launches of one leg, and does the host's part in its layer. The legs must come in order.
-    pub fn run_leg(
+    /// Starts the launches of one segment, and does the host's part in its layer. The segments must come in order.
+    pub fn run_segment(
         &mut self,
         device: &D,
         stream: &D::Stream,
-        pass: &Itinerary<D::Function>,
-        leg: usize,
+        pass: &OffloadPass<D::Function>,
+        segment: usize,
     ) -> Result<()> {
         let launch =
             |launches: &[Launch<D::Function>]| launches.iter().try_for_each(|it| device.launch(stream, it));
-        if leg == 0 {
+        if segment == 0 {
             self.start_pass(device, stream, pass.rows)?;
         }
-        let start = leg.checked_sub(1).map_or(0, |before| pass.handovers[before].collect + 1);
-        let Some(&Handover { hits, fetch, collect }) = pass.handovers.get(leg) else {
+        let start = segment.checked_sub(1).map_or(0, |before| pass.sync_points[before].collect + 1);
+        let Some(&SyncPoint { hits, fetch, collect }) = pass.sync_points.get(segment) else {
             self.report(pass);
             return Ok(launch(&pass.launches[start..])?);
         };
         launch(&pass.launches[start..hits])?;
-        let asked = device.mark(stream)?;
+        let routed = device.mark(stream)?;
         launch(&pass.launches[hits..fetch])?;
-        self.find_victims(leg, pass);
+        self.find_victims(segment, pass);
         let waiting = Instant::now();
-        device.wait(&asked)?;
+        device.wait(&routed)?;
         let learns = !self.is_fixed && !device.info().simulated;
-        self.tally.waiting += waiting.elapsed();
+        self.stats.waiting += waiting.elapsed();
 
         let (started, kind) = (Instant::now(), usize::from(pass.is_grouped()));
-        self.find_misses(leg, pass.rows)?;
-        let copies = self.admit(leg, pass);
-        let bytes = (copies * self.mirror.expert_bytes(leg)) as f64;
+        self.find_misses(segment, pass.rows)?;
+        let copies = self.admit(segment, pass);
+        let bytes = (copies * self.mirror.expert_bytes(segment)) as f64;
         let staging = started.elapsed();
-        let is_timed = learns && copies > 0 && (pass.is_grouped() || leg.is_multiple_of(TIMED_EVERY));
+        let is_timed = learns && copies > 0 && (pass.is_grouped() || segment.is_multiple_of(TIMED_EVERY));
         let before = is_timed.then(|| device.mark(stream)).transpose()?;
         if copies > 0 || pass.is_grouped() {
             launch(&pass.launches[fetch..collect])?;
@@ -134,44 +134,44 @@ impl<D: Device> Offload<D> {
         if let Some(Timed { marks: [before, after], staging, bytes, kind }) =
             std::mem::replace(&mut self.timed, timed.transpose()?)
         {
-            let time = (staging + device.elapsed(&before, &after)?).max(self.least_copy_time(bytes));
+            let time = (staging + device.elapsed(&before, &after)?).max(self.min_copy_time(bytes));
             self.costs[kind].link.learn(time, bytes);
         }
 
         let (computing, left) = (Instant::now(), &self.lists.misses[copies..]);
-        let (work, computed) = (share::work(left) * self.mirror.expert_bytes(leg) as f64, left.len());
+        let (work, computed) = (balance::work(left) * self.mirror.expert_bytes(segment) as f64, left.len());
         if computed > 0 {
-            self.compute(leg, pass.rows)?;
+            self.compute(segment, pass.rows)?;
         }
-        self.tally.computing += computing.elapsed();
-        self.tally.computed += computed;
-        self.tally.copied += copies;
+        self.stats.computing += computing.elapsed();
+        self.stats.computed += computed;
+        self.stats.copied += copies;
         self.totals.bytes_copied += bytes as u64;
         match (learns, copies, computed) {
             (false, ..) | (_, 0, 0) => {}
-            (_, _, 0) => self.costs[kind].cores.forgive(),
+            (_, _, 0) => self.costs[kind].cores.discount(),
             _ => self.costs[kind].cores.learn(computing.elapsed(), work),
         }
         if learns && copies == 0 && computed > 0 {
-            self.costs[kind].link.forgive();
+            self.costs[kind].link.discount();
         }
-        while started.elapsed() < self.least_copy_time(bytes) {
+        while started.elapsed() < self.min_copy_time(bytes) {
             std::hint::spin_loop();
         }
         Ok(launch(&pass.launches[collect..][..computed.min(1)])?)
     }
 
     fn start_pass(&mut self, device: &D, stream: &D::Stream, rows: usize) -> Result<()> {
-        if self.is_fixed && !self.is_placed {
-            self.place(device, stream)?;
+        if self.is_fixed && !self.is_populated {
+            self.populate(device, stream)?;
         }
         self.lists.use_weight = self.cache.directory.start_pass(rows);
-        self.tally = Tally { is_reported: self.tally.is_reported, ..Tally::default() };
+        self.stats = PassStats { is_reported: self.stats.is_reported, ..PassStats::default() };
         Ok(())
     }
 
-    fn find_victims(&mut self, layer: usize, pass: &Itinerary<D::Function>) {
-        let most = self.mirror.most_offered(layer).min(pass.rows * self.mirror.layers[layer].used);
+    fn find_victims(&mut self, layer: usize, pass: &OffloadPass<D::Function>) {
+        let most = self.mirror.max_copies(layer).min(pass.rows * self.mirror.layers[layer].used);
         if self.is_fixed {
             let spare = self.lasting_slots()..self.cache.slots();
             self.lists.victims.clear();
@@ -182,14 +182,14 @@ impl<D: Device> Offload<D> {
         }
     }
 
-    /// Reads the picks that the device has left in the mailbox.
+    /// Reads the picks that the device has written to pinned memory.
     fn find_misses(&mut self, layer: usize, rows: usize) -> Result<()> {
         let (lists, directory, used) =
             (&mut self.lists, &mut self.cache.directory, self.mirror.layers[layer].used);
         let first_key = layer * lists.rows.len();
         lists.rows.fill(0);
         lists.picks.clear();
-        let picks: &[[u32; 2]] = bytemuck::cast_slice(&self.mailbox.picks);
+        let picks: &[[u32; 2]] = bytemuck::cast_slice(&self.buffers.picks);
         for (index, &[expert, weight]) in picks[..rows * used].iter().enumerate() {
             let unknown = || Error::Device(format!("a router picked expert {expert}, which does not exist"));
             *lists.rows.get_mut(expert as usize).ok_or_else(unknown)? += 1;
@@ -218,11 +218,11 @@ impl<D: Device> Offload<D> {
     }
 
     /// Lists the misses that are to be copied, which are the first so many.
-    fn admit(&mut self, layer: usize, pass: &Itinerary<D::Function>) -> usize {
+    fn admit(&mut self, layer: usize, pass: &OffloadPass<D::Function>) -> usize {
         let (kind, directory) = (usize::from(pass.is_grouped()), &self.cache.directory);
         let (misses, victims) =
             (std::mem::take(&mut self.lists.misses), std::mem::take(&mut self.lists.victims));
-        // A prompt's arrivals are mostly the next layer's victims.
+        // What a prefill copies is mostly evicted by the next layer.
         let gain = |(miss, &slot): (&Miss, _)| {
             if pass.is_grouped() { 0.0 } else { miss.score - directory.slot_score(slot) }
         };
@@ -230,15 +230,15 @@ impl<D: Device> Offload<D> {
             true => self.costs[kind].copies(&misses, misses.iter().zip(&victims).map(gain)),
             false => misses.len().min(victims.len()),
         };
-        let round_map: &mut [Home] = bytemuck::cast_slice_mut(&mut self.mailbox.round_map);
+        let round_map: &mut [Location] = bytemuck::cast_slice_mut(&mut self.buffers.round_map);
         if pass.is_grouped() {
             round_map.copy_from_slice(self.cache.map(layer))
         } else {
-            round_map.fill(Home::default())
+            round_map.fill(Location::default())
         }
-        let arrivals = misses[..copies].iter().map(|miss| miss.expert);
-        arrivals.clone().for_each(|expert| self.lists.rows[expert] = 0);
-        self.list_arrivals(layer, arrivals.zip(victims.iter().copied()), !self.is_fixed);
+        let copied = misses[..copies].iter().map(|miss| miss.expert);
+        copied.clone().for_each(|expert| self.lists.rows[expert] = 0);
+        self.list_copies(layer, copied.zip(victims.iter().copied()), !self.is_fixed);
         (self.lists.misses, self.lists.victims) = (misses, victims);
         copies
     }
@@ -248,13 +248,14 @@ impl<D: Device> Offload<D> {
         let Lists { picks, rows: left, .. } = &mut self.lists;
         picks.retain(|pick| left[pick.expert as usize] > 0);
         let widths = self.mirror.layers[layer].widths();
-        let inputs = &bytemuck::cast_slice(&self.mailbox.inputs)[..rows * widths[0]];
-        let answer = &mut bytemuck::cast_slice_mut(&mut self.mailbox.answer)[..inputs.len()];
-        self.cores.experts(&self.mirror.experts(layer), widths, inputs, picks, answer)
+        let inputs = &bytemuck::cast_slice(&self.buffers.inputs)[..rows * widths[0]];
+        let cpu_results = &mut bytemuck::cast_slice_mut(&mut self.buffers.cpu_results)[..inputs.len()];
+        self.cores.experts(&self.mirror.experts(layer), widths, inputs, picks, cpu_results)
     }
 
-    fn report(&self, pass: &Itinerary<D::Function>) {
-        let (Tally { is_reported, waiting, computing, copied, computed }, rows) = (&self.tally, pass.rows);
+    fn report(&self, pass: &OffloadPass<D::Function>) {
+        let (PassStats { is_reported, waiting, computing, copied, computed }, rows) =
+            (&self.stats, pass.rows);
         let costs = self.costs[usize::from(pass.is_grouped())];
         let [link, cores] = [costs.link, costs.cores].map(|cost| cost.gigabytes_a_second());
         if *is_reported {

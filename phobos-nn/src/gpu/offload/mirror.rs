@@ -87,7 +87,7 @@ impl<D: Device> Mirror<D> {
     }
 
     /// The most of a layer's experts that the device can copy at once.
-    pub fn most_offered(&self, layer: usize) -> usize {
+    pub fn max_copies(&self, layer: usize) -> usize {
         (self.region(layer).bytes() / self.expert_bytes(layer)).min(self.layers[layer].count)
     }
 

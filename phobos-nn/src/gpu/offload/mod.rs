@@ -1,25 +1,26 @@
 //! Runs a mixture of experts whose experts do not fit the device. `docs/offload.md` has the design.
 //!
-//! They stay in the host's `mirror`, and a `cache` on the device holds those that its `directory` favours. In each
-//! `layer` the device runs the hits, and the misses are `share`d between the link and the cores.
+//! They stay in a `mirror` in the host's memory, and a `cache` on the device holds those that its `directory`
+//! scores highest. In each `layer` the device runs the cache hits, and `balance` divides the misses between copies
+//! over the PCIe link and the CPU's cores.
 
+mod balance;
 mod cache;
 mod directory;
 mod layer;
 mod mirror;
-mod share;
 
 use std::time::{Duration, Instant};
 
 use phobos_ir::device::{Device, Launch, Memory as _};
 use phobos_ir::env;
 
-pub(super) use self::cache::Home;
-use self::cache::{Cache, MOST_SLABS};
-pub(super) use self::layer::Itinerary;
-use self::layer::{Lists, Tally, Timed};
+use self::balance::Costs;
+pub(super) use self::cache::Location;
+use self::cache::{Cache, MAX_SLABS};
+pub(super) use self::layer::OffloadPass;
+use self::layer::{Lists, PassStats, Timed};
 use self::mirror::Mirror;
-use self::share::Costs;
 use super::calls::{Buffer, Place};
 use super::kernels::Kernels;
 use super::memory::Resident;
@@ -32,37 +33,37 @@ use crate::{ExpertCache, LoadOptions, Result};
 /// An allocation may take this much more than it asks for.
 const DRIVER_PAGE: usize = 2 << 20;
 
-pub(super) const SLABS: Place = Place::Scratch(Buffer("slabs"), MOST_SLABS * size_of::<u64>());
-// What is lent to the kernels by layer.
+pub(super) const SLABS: Place = Place::Scratch(Buffer("slabs"), MAX_SLABS * size_of::<u64>());
+// The pinned memory that kernels use, by layer.
 pub(super) const MIRROR: Buffer = Buffer("mirror");
 pub(super) const MAP: Buffer = Buffer("map");
-// And once, as the fields of `Mailbox`.
+// And once, as the fields of `PinnedBuffers`.
 pub(super) const INPUTS: Buffer = Buffer("experts' inputs");
 pub(super) const PICKS: Buffer = Buffer("picks for the host");
-pub(super) const ARRIVALS: Buffer = Buffer("arrivals");
+pub(super) const COPIES: Buffer = Buffer("copies");
 pub(super) const ROUND_MAP: Buffer = Buffer("round's map");
-pub(super) const ANSWER: Buffer = Buffer("host's experts");
+pub(super) const CPU_RESULTS: Buffer = Buffer("CPU results");
 
-/// The host's memory through which it and the kernels of a layer talk.
-struct Mailbox<D: Device> {
+/// The pinned memory through which the host and the kernels of a layer exchange data.
+struct PinnedBuffers<D: Device> {
     /// By row.
     inputs: D::Pinned,
     /// By row, pairs of an expert and its weight.
     picks: D::Pinned,
-    /// What `experts_fetch.ph` is to copy.
-    arrivals: D::Pinned,
+    /// What `moe/offload/fetch.ph` is to copy.
+    copies: D::Pinned,
     /// The experts that the device runs after that.
     round_map: D::Pinned,
     /// By row, the sum of the experts that the cores ran.
-    answer: D::Pinned,
+    cpu_results: D::Pinned,
 }
 
 pub(super) struct Offload<D: Device> {
     mirror: Mirror<D>,
     cache: Cache<D>,
-    mailbox: Mailbox<D>,
+    buffers: PinnedBuffers<D>,
     cores: Cores,
-    /// By layer. A list of arrivals is all that differs between their uses.
+    /// By layer. The list of copies is all that differs between their uses.
     fetches: Vec<Launch<D::Function>>,
     /// For decode, and for more rows.
     costs: [Costs; 2],
@@ -74,17 +75,17 @@ pub(super) struct Offload<D: Device> {
     limit: usize,
     is_fixed: bool,
     /// Whether a fixed cache holds what it should.
-    is_placed: bool,
+    is_populated: bool,
     tended: Instant,
     timed: Option<Timed<D::Event>>,
     lists: Lists,
-    tally: Tally,
+    stats: PassStats,
     /// Only its counts are kept up.
     totals: ExpertCache,
 }
 
 impl<D: Device> Offload<D> {
-    /// With an empty cache of no slots. It lends `resident` its memory, for launches to be bound to.
+    /// With an empty cache of no slots. It adds its pinned buffers to `resident`, for launches to be bound to.
     pub fn new(
         device: &D,
         layers: &[ExpertLayer],
@@ -102,29 +103,29 @@ impl<D: Device> Offload<D> {
         };
         let sizes = layers.iter().map(projections).collect::<Result<Vec<_>>>()?;
         let cache = Cache::new(device, count, &sizes, resident.region(&SLABS, 0)?)?;
-        let mut lend = |buffer, bytes| {
+        let mut pin = |buffer, bytes| {
             device
                 .allocate_pinned(bytes)
-                .inspect(|memory| _ = resident.lent.insert((buffer, 0), memory.region()))
+                .inspect(|memory| _ = resident.pinned.insert((buffer, 0), memory.region()))
         };
         let rows = resident.max_rows;
-        let mailbox = Mailbox {
-            inputs: lend(INPUTS, rows * width * size_of::<f32>())?,
-            picks: lend(PICKS, rows * used * size_of::<[u32; 2]>())?,
-            arrivals: lend(ARRIVALS, (1 + count) * size_of::<Home>())?,
-            round_map: lend(ROUND_MAP, count * size_of::<Home>())?,
-            answer: lend(ANSWER, rows * width * size_of::<f32>())?,
+        let buffers = PinnedBuffers {
+            inputs: pin(INPUTS, rows * width * size_of::<f32>())?,
+            picks: pin(PICKS, rows * used * size_of::<[u32; 2]>())?,
+            copies: pin(COPIES, (1 + count) * size_of::<Location>())?,
+            round_map: pin(ROUND_MAP, count * size_of::<Location>())?,
+            cpu_results: pin(CPU_RESULTS, rows * width * size_of::<f32>())?,
         };
         let mirror = Mirror::new(device, layers, options)?;
         for layer in 0..layers.len() {
             resident
-                .lent
+                .pinned
                 .extend([((MIRROR, layer), mirror.region(layer)), ((MAP, layer), cache.map_region(layer))]);
         }
         Ok(Offload {
             mirror,
             cache,
-            mailbox,
+            buffers,
             cores: Cores::new(options)?,
             fetches: Vec::new(),
             costs: [Costs::new(); 2],
@@ -132,26 +133,26 @@ impl<D: Device> Offload<D> {
             throttle: env::MOE_LINK_GBS.parse().filter(|&rate: &f64| rate >= 0.01).map(|rate| rate * 1e9),
             limit: options.expert_cache.map_or(usize::MAX, |bytes| bytes as usize),
             is_fixed: options.fixed_placement,
-            is_placed: false,
+            is_populated: false,
             tended: Instant::now(),
             timed: None,
             lists: Lists::new(count, rows * used),
-            tally: Tally::new(),
+            stats: PassStats::new(),
             totals: ExpertCache::default(),
         })
     }
 
-    /// Gives the cache up to `room` bytes, and fills it. Any pass's itinerary serves.
+    /// Gives the cache up to `room` bytes, and fills it. A pass of any shape serves.
     pub fn start(
         &mut self,
         device: &D,
         stream: &D::Stream,
-        pass: &Itinerary<D::Function>,
+        pass: &OffloadPass<D::Function>,
         room: usize,
     ) -> Result<()> {
         self.fetches = pass.fetches().cloned().collect();
         self.resize(device, stream, room)?;
-        self.place(device, stream)
+        self.populate(device, stream)
     }
 
     pub fn statistics(&self) -> ExpertCache {
@@ -176,7 +177,7 @@ impl<D: Device> Offload<D> {
     pub fn resize(&mut self, device: &D, stream: &D::Stream, room: usize) -> Result<()> {
         let (before, room) = (self.cache.slots(), room.min(self.limit));
         self.tended = Instant::now();
-        self.is_placed = false;
+        self.is_populated = false;
         self.cache.shrink(device, stream, room, Some(0))?;
         self.cache.grow(device, stream, room)?;
         if self.cache.slots() != before {
@@ -195,17 +196,17 @@ impl<D: Device> Offload<D> {
             room.saturating_sub(bytes),
             Some(bytes).filter(|_| !self.is_fixed),
         )?;
-        self.is_placed &= self.cache.slots() == before;
+        self.is_populated &= self.cache.slots() == before;
         Ok(())
     }
 
     /// After a failure, which may have cut a copy short.
     pub fn forget(&mut self) {
         self.cache.clear();
-        (self.is_placed, self.timed) = (false, None);
+        (self.is_populated, self.timed) = (false, None);
     }
 
-    /// The slots that hold experts from one pass to the next. A fixed cache keeps the others for prompts to use.
+    /// The slots that hold experts from one pass to the next. A fixed cache keeps the others for prefill to use.
     fn lasting_slots(&self) -> usize {
         let (slots, experts) = (self.cache.slots(), self.cache.directory.experts());
         slots
@@ -213,28 +214,28 @@ impl<D: Device> Offload<D> {
     }
 
     /// Fills the cache with the first experts of every layer.
-    fn place(&mut self, device: &D, stream: &D::Stream) -> Result<()> {
+    fn populate(&mut self, device: &D, stream: &D::Stream) -> Result<()> {
         self.cache.clear();
         let layers = self.fetches.len();
         for layer in 0..layers {
-            let arrivals: Vec<_> = (0..).zip((layer..self.lasting_slots()).step_by(layers)).collect();
-            for some in arrivals.chunks(self.mirror.most_offered(layer)) {
-                self.list_arrivals(layer, some.iter().copied(), true);
+            let copies: Vec<_> = (0..).zip((layer..self.lasting_slots()).step_by(layers)).collect();
+            for some in copies.chunks(self.mirror.max_copies(layer)) {
+                self.list_copies(layer, some.iter().copied(), true);
                 device.launch(stream, &self.fetches[layer])?;
                 device.synchronize(stream)?;
             }
         }
-        self.is_placed = true;
+        self.is_populated = true;
         Ok(())
     }
 
     /// Has the next fetch copy each expert to its slot, where the cache counts on it if it `stays`.
-    fn list_arrivals(&mut self, layer: usize, arrivals: impl Iterator<Item = (usize, usize)>, stays: bool) {
-        let lines: &mut [Home] = bytemuck::cast_slice_mut(&mut self.mailbox.arrivals);
-        let round_map: &mut [Home] = bytemuck::cast_slice_mut(&mut self.mailbox.round_map);
+    fn list_copies(&mut self, layer: usize, copies: impl Iterator<Item = (usize, usize)>, stays: bool) {
+        let lines: &mut [Location] = bytemuck::cast_slice_mut(&mut self.buffers.copies);
+        let round_map: &mut [Location] = bytemuck::cast_slice_mut(&mut self.buffers.round_map);
         lines[0][0] = 0;
-        for (nth, (expert, slot)) in arrivals.enumerate() {
-            round_map[expert] = self.cache.home(slot, layer);
+        for (nth, (expert, slot)) in copies.enumerate() {
+            round_map[expert] = self.cache.location(slot, layer);
             lines[1 + nth] = round_map[expert];
             lines[1 + nth][0] = self.mirror.offer(layer, expert, nth) as u32;
             lines[0][0] += 1;
@@ -245,7 +246,7 @@ impl<D: Device> Offload<D> {
     }
 
     /// How long `bytes` must take on a link that is throttled.
-    fn least_copy_time(&self, bytes: f64) -> Duration {
+    fn min_copy_time(&self, bytes: f64) -> Duration {
         self.throttle.map_or(Duration::ZERO, |rate| Duration::from_secs_f64(bytes / rate))
     }
 }

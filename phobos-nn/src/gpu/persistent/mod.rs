@@ -1,4 +1,4 @@
-//! The other form of decode: `kernels/persistent.ph`, with a pass's kernels fused into it as stages.
+//! The other form of decode: `kernels/common/persistent.ph`, with a pass's kernels fused into it as stages.
 //!
 //! Stages make the same calls for both forms. A run of their launches becomes a `table` that one launch walks.
 
@@ -15,21 +15,21 @@ use phobos_ir::{Chip, Feature, Request, env};
 
 use self::table::Table;
 pub use self::tune::{Trial, Tuning, tune};
-use super::brief::Shape;
 use super::calls::{Buffer, Calls, Place};
 use super::kernels::{Kernels, Variant};
 use super::launches::Launches;
-use super::memory::{LEAST_ROWS, Resident};
+use super::memory::{MIN_ROWS, Resident};
+use super::metadata::Shape;
 use super::plan::Plan;
 use crate::backend::STEADY_ROWS;
 use crate::{LoadOptions, Result};
 
 /// Compiling takes longer with each body, and the greediest sets the registers of all.
-const MOST_BODIES: usize = 16;
+const MAX_BODIES: usize = 16;
 /// Where the tables are kept.
 pub(super) const TABLES: Buffer = Buffer("stage tables");
 /// The tables that there is room for. A pass that would need another uses the graph.
-const MOST_TABLES: usize = 2 * STEADY_ROWS;
+const MAX_TABLES: usize = 2 * STEADY_ROWS;
 
 /// How a load chooses between the forms.
 #[derive(Clone, Default)]
@@ -74,16 +74,16 @@ impl Pass {
             }
             Pass { rows: shape.rows, bodies, launches }
         };
-        let is_decode = |shape: &Shape| shape.rows <= STEADY_ROWS && shape.stepped == shape.rows;
+        let is_decode = |shape: &Shape| shape.rows <= STEADY_ROWS && shape.decode_rows == shape.rows;
         // The host cannot take part in the middle of a kernel.
-        Shape::samples(LEAST_ROWS)
+        Shape::samples(MIN_ROWS)
             .filter(|shape| is_decode(shape) && plan.offloaded.is_empty())
             .map(sample)
             .collect()
     }
 
     fn request(&self) -> Request {
-        Variant::of("persistent").request().stages(self.bodies.iter().map(Variant::request))
+        Variant::of("common/persistent").request().stages(self.bodies.iter().map(Variant::request))
     }
 
     /// Dependent launch hands over sooner than a grid barrier does. Several rows attend in two blocks to an SM,
@@ -99,9 +99,9 @@ impl Pass {
         compiler: &Compiler,
         may_spill: bool,
     ) -> std::result::Result<D::Function, String> {
-        if self.bodies.len() > MOST_BODIES {
+        if self.bodies.len() > MAX_BODIES {
             return Err(format!(
-                "it has {} distinct kernels, and {MOST_BODIES} is the most",
+                "it has {} distinct kernels, and {MAX_BODIES} is the most",
                 self.bodies.len()
             ));
         }
@@ -119,14 +119,14 @@ impl Pass {
 
 /// The persistent kernels that a load or a tuning may ask for on this chip.
 pub(super) fn requests(plan: &Plan, chip: Chip) -> Vec<Request> {
-    let passes = Pass::samples(plan, chip, 1).into_iter().filter(|pass| pass.bodies.len() <= MOST_BODIES);
+    let passes = Pass::samples(plan, chip, 1).into_iter().filter(|pass| pass.bodies.len() <= MAX_BODIES);
     passes.map(|pass| pass.request()).filter(|request| request.lower(chip).is_ok()).collect()
 }
 
 /// The size of [`TABLES`].
 pub(super) fn table_bytes(plan: &Plan, card: &DeviceInfo) -> usize {
     let passes = Pass::samples(plan, card.chip, card.multiprocessors as usize);
-    MOST_TABLES * passes.iter().map(|pass| pass.launches * Table::STAGE_BYTES).max().unwrap_or(0)
+    MAX_TABLES * passes.iter().map(|pass| pass.launches * Table::STAGE_BYTES).max().unwrap_or(0)
 }
 
 struct Fused<F> {

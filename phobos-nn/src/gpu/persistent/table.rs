@@ -1,4 +1,4 @@
-//! Launches as the data that `kernels/persistent.ph` reads.
+//! Launches as the data that `kernels/common/persistent.ph` reads.
 
 use phobos_ir::device::{Function, Launch, Region};
 use phobos_ir::{Argument, Scalar};

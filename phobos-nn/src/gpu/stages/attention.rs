@@ -3,31 +3,31 @@
 use std::f64::consts::TAU;
 
 use super::Stage;
-use super::projection::{Input, MIXED, Output, WIDE};
+use super::projection::{Epilogue, MIXER_OUTPUT, Prologue, WIDE};
 use crate::Result;
 use crate::backend::{PAGE, STEADY_ROWS};
-use crate::gpu::brief::Shape;
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
 use crate::gpu::kernels::Variant;
+use crate::gpu::metadata::Shape;
 use crate::gpu::parts::{Pairs, STRIP};
 use crate::gpu::plan::{Fuser, unfusable};
 use crate::graph::{Graph, Heads, KvType, NodeId, Op, Pairing, Rope};
 
 const MAX_HEAD_SIZE: usize = 256;
-/// The most query heads in a task of `attend_decode.ph`.
-const DECODE_CREW: usize = 8;
-/// The limits on the number of tasks that a long context is split into.
-const FEWEST_SPLITS: usize = 2;
-const MOST_SPLITS: usize = 32;
+/// The most query heads of a GQA group in a task of `attention/decode.ph`.
+const MAX_PACKED_HEADS: usize = 8;
+/// The limits on the number of splits of a long context, in split-KV decode.
+const MIN_SPLITS: usize = 2;
+const MAX_SPLITS: usize = 32;
 /// Among many rows, a split has at least this many rounds for each task that an SM gets without splitting.
 const ROUNDS_PER_WAVE: usize = 8;
 
 struct Attention {
     layer: usize,
     heads: Heads,
-    /// The settings of `attention/heads.ph`, and its record `Projection`.
+    /// The settings of `attention/layer.ph`, and its record `Qkv`.
     settings: Variant,
-    projection: Arguments,
+    qkv: Arguments,
 }
 
 /// A product, and what follows it on the way to attention.
@@ -58,7 +58,7 @@ impl Operand<'_> {
 }
 
 /// `node` is an attention, or one under a sigmoid gate.
-pub(in crate::gpu) fn fuse(fuser: &mut Fuser, node: NodeId) -> Result<Input> {
+pub(in crate::gpu) fn fuse(fuser: &mut Fuser, node: NodeId) -> Result<Prologue> {
     let graph = fuser.graph;
     let (node, gate) = match graph[node].op {
         Op::SigmoidGate { input, gate } if graph[gate].width == graph[input].width => (input, Some(gate)),
@@ -78,7 +78,7 @@ pub(in crate::gpu) fn fuse(fuser: &mut Fuser, node: NodeId) -> Result<Input> {
     }
     let [query, key, value] = [query, key, value].map(|node| Operand::of(graph, node));
     let Some(rope) = query.rope.filter(|_| query.rope == key.rope && value.rope.is_none()) else {
-        return unfusable("this model's rotation");
+        return unfusable("this model's RoPE");
     };
     let norms = match (query.norm, key.norm, value.norm) {
         (None, None, None) => None,
@@ -90,7 +90,7 @@ pub(in crate::gpu) fn fuse(fuser: &mut Fuser, node: NodeId) -> Result<Input> {
         _ => return unfusable("this model's norms of heads"),
     };
 
-    // The kernels turn neighbours. A score is the same in any order of dimensions that both sides share.
+    // The kernels' RoPE pairs neighbours. A score is the same in any order of dimensions that Q and K share.
     let pairs =
         (rope.pairing == Pairing::Split).then(|| Pairs { period: heads.size, count: rope.rotated() / 2 });
     let mut operands = vec![(query.product, query.bias, pairs)];
@@ -107,27 +107,27 @@ pub(in crate::gpu) fn fuse(fuser: &mut Fuser, node: NodeId) -> Result<Input> {
 
     let biased = operands.iter().any(|(_, bias, _)| bias.is_some());
     let settings = (Variant::of("").set("HEADS", heads.query).set("KV_HEADS", heads.kv))
-        .set("HEAD", heads.size)
-        .set("KV", format!("attention/kv/{}.ph", graph.kv_type.format().name().to_ascii_lowercase()))
-        .set("ROTATED", rope.rotated())
+        .set("HEAD_DIM", heads.size)
+        .set_file("KV", &format!("attention/kv/{}", graph.kv_type.format().name().to_ascii_lowercase()))
+        .set("ROTARY_DIM", rope.rotated())
         .set("BIASED", biased)
         .set("HEAD_NORMS", norms.is_some())
         .set("HEAD_GATES", gate.is_some());
-    let mut projection = (Arguments::new().tensor("projection.vectors", WIDE.rows(stack.outputs())))
-        .tensor("projection.rates", fuser.constant(&rates(rope)))
-        .scalar("projection.magnitude", rope.magnitude)
-        .scalar("projection.epsilon", norms.as_ref().map_or(0.0, |norms| norms.1));
+    let mut qkv = (Arguments::new().tensor("qkv.vectors", WIDE.rows(stack.outputs())))
+        .tensor("qkv.inv_freq", fuser.constant(&inv_freq(rope)))
+        .scalar("qkv.magnitude", rope.magnitude)
+        .scalar("qkv.epsilon", norms.as_ref().map_or(0.0, |norms| norms.1));
     if biased {
-        projection = projection.tensor("projection.biases", fuser.constant(&biases));
+        qkv = qkv.tensor("qkv.biases", fuser.constant(&biases));
     }
     if let Some((gains, _)) = &norms {
-        projection = projection.tensor("projection.gains", fuser.constant(&reordered(gains, pairs)));
+        qkv = qkv.tensor("qkv.gains", fuser.constant(&reordered(gains, pairs)));
     }
 
-    let output = Output::store(WIDE, &stack);
-    fuser.project("qkv", input, stack, output);
-    fuser.push(Attention { layer, heads, settings, projection });
-    Ok(Input::plain(MIXED, heads.query_width()))
+    let epilogue = Epilogue::store(WIDE, &stack);
+    fuser.project("qkv", input, stack, epilogue);
+    fuser.push(Attention { layer, heads, settings, qkv });
+    Ok(Prologue::plain(MIXER_OUTPUT, heads.query_width()))
 }
 
 /// The size of a page in each layer of the cache.
@@ -139,11 +139,12 @@ fn reordered(values: &[f32], pairs: Option<Pairs>) -> Vec<f32> {
     (0..values.len()).map(|place| values[pairs.map_or(place, |pairs| pairs.source(place))]).collect()
 }
 
-/// How far each pair of a head turns with each position, in 2^-64 of a turn.
-fn rates(rope: &Rope) -> Vec<u64> {
-    let turns = rope.inverse_frequencies.iter().map(|&radians| (f64::from(radians) / TAU).rem_euclid(1.0));
-    let rates = turns.map(|turns| (turns * 2f64.powi(64)) as u64);
-    rates.chain(std::iter::repeat(0)).take(rope.head_size / 2).collect()
+/// RoPE's frequency of each pair of a head, in 2^-64 of a revolution per position.
+fn inv_freq(rope: &Rope) -> Vec<u64> {
+    let revolutions =
+        rope.inverse_frequencies.iter().map(|&radians| (f64::from(radians) / TAU).rem_euclid(1.0));
+    let inv_freq = revolutions.map(|revolutions| (revolutions * 2f64.powi(64)) as u64);
+    inv_freq.chain(std::iter::repeat(0)).take(rope.head_size / 2).collect()
 }
 
 impl Attention {
@@ -154,49 +155,48 @@ impl Attention {
     }
 
     fn arguments(&self) -> Arguments {
-        (self.projection.clone().tensor("cache", Place::Cache(self.layer)))
-            .tensor("attended", MIXED.rows(self.heads.query_width()))
+        (self.qkv.clone().tensor("cache", Place::Cache(self.layer)))
+            .tensor("output", MIXER_OUTPUT.rows(self.heads.query_width()))
     }
 
-    fn step(&self, calls: &mut Calls) {
-        let (heads, rows, multiprocessors) = (self.heads, calls.shape.stepped, calls.multiprocessors);
-        let crews = heads.kv * heads.group().div_ceil(DECODE_CREW);
+    fn decode(&self, calls: &mut Calls) {
+        let (heads, rows, multiprocessors) = (self.heads, calls.shape.decode_rows, calls.multiprocessors);
+        let head_packs = heads.kv * heads.group().div_ceil(MAX_PACKED_HEADS);
         // A row's bits depend on how it is split, so a few rows are each split as if alone. Many rows fill
         // the card between them, and split only a context that is long.
-        let (most_splits, least_rounds) = match rows {
-            ..=STEADY_ROWS => (MOST_SPLITS, 1),
-            _ => (MOST_SPLITS / 4, (ROUNDS_PER_WAVE * rows * crews).div_ceil(multiprocessors)),
+        let (max_splits, min_rounds) = match rows {
+            ..=STEADY_ROWS => (MAX_SPLITS, 1),
+            _ => (MAX_SPLITS / 4, (ROUNDS_PER_WAVE * rows * head_packs).div_ceil(multiprocessors)),
         };
-        let splits = (multiprocessors / crews).clamp(FEWEST_SPLITS, most_splits);
+        let splits = (multiprocessors / head_packs).clamp(MIN_SPLITS, max_splits);
         let result_bytes = heads.query_width() * size_of::<half::f16>();
-        let arguments =
-            (self.arguments().extent("SPLITS", splits).scalar("least_rounds", least_rounds as i32))
-                .tensor("split_results", Place::Rows(Buffer("attention results"), splits * result_bytes))
-                .tensor("split_levels", Buffer("attention levels").rows(splits * heads.query))
-                .tensor("arrived", Buffer("attention arrivals").rows(heads.query));
+        let arguments = (self.arguments().extent("SPLITS", splits).scalar("min_rounds", min_rounds as i32))
+            .tensor("split_results", Place::Rows(Buffer("attention results"), splits * result_bytes))
+            .tensor("split_lse", Buffer("attention lse").rows(splits * heads.query))
+            .tensor("arrived", Buffer("attention arrivals").rows(heads.query));
         // A single row leaves half of each SM to the stages beside it.
         let grid = Grid::Resident(multiprocessors * rows.min(2));
-        calls.call("attend", self.variant("attend_decode"), rows, arguments, grid);
+        calls.call("attend", self.variant("attention/decode"), rows, arguments, grid);
     }
 
-    fn prompt(&self, calls: &mut Calls) {
-        let Shape { rows, stepped, .. } = calls.shape;
+    fn prefill(&self, calls: &mut Calls) {
+        let Shape { rows, decode_rows, .. } = calls.shape;
         let queries = Place::Rows(Buffer("queries"), self.heads.query_width() * size_of::<half::f16>());
-        let arguments = self.arguments().tensor("queries", queries).scalar("first_row", stepped as i32);
-        let grid = Grid::Blocks([rows - stepped, 1]);
-        calls.call("attend", self.variant("attend_prepare"), rows, arguments.clone(), grid);
-        // Blocks that get no band leave at once.
-        calls.call("attend", self.variant("attend_prompt"), rows, arguments, Grid::Resident(usize::MAX));
+        let arguments = self.arguments().tensor("queries", queries).scalar("first_row", decode_rows as i32);
+        let grid = Grid::Blocks([rows - decode_rows, 1]);
+        calls.call("attend", self.variant("attention/prepare"), rows, arguments.clone(), grid);
+        // Blocks that get no Q tile leave at once.
+        calls.call("attend", self.variant("attention/prefill"), rows, arguments, Grid::Resident(usize::MAX));
     }
 }
 
 impl Stage for Attention {
     fn call(&self, calls: &mut Calls) {
-        if calls.shape.stepped > 0 {
-            self.step(calls);
+        if calls.shape.decode_rows > 0 {
+            self.decode(calls);
         }
-        if calls.shape.stepped < calls.shape.rows {
-            self.prompt(calls);
+        if calls.shape.decode_rows < calls.shape.rows {
+            self.prefill(calls);
         }
     }
 }

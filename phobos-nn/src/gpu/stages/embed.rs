@@ -18,7 +18,7 @@ pub(in crate::gpu) fn fuse(fuser: &mut Fuser, table: WeightId, to: Buffer) -> Re
     let part = fuser.part(Part { pieces: vec![fuser.piece(table)], interleaved: false })?;
     fuser.embedding = Some((table, part));
     fuser.push(Embed {
-        variant: Variant::of("embed").format("FORMAT", matrix.format()).set("WIDTH", matrix.cols()),
+        variant: Variant::of("io/embed").format("FORMAT", matrix.format()).set("WIDTH", matrix.cols()),
         arguments: (Arguments::new().tensor("table", Place::Part(part)))
             .tensor("residual", to.rows(matrix.cols())),
     });

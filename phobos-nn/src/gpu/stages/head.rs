@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::input::Input;
-use super::projection::{Output, Projection};
+use super::projection::{Epilogue, Projection};
+use super::prologue::Prologue;
 use crate::Result;
 use crate::backend::Want;
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
@@ -15,13 +15,13 @@ use crate::graph::{NodeId, Op};
 pub(in crate::gpu) const HEAD_ROWS: usize = 64;
 pub(in crate::gpu) const LOGITS: Buffer = Buffer("logits");
 /// The largest of each [`GROUP`] of logits.
-const PEAKS: Buffer = Buffer("peaks");
+const GROUP_MAXIMA: Buffer = Buffer("group_maxima");
 const GROUP: usize = 256;
 /// The rows of the residual whose logits are wanted.
-const SELECTED: Buffer = Buffer("selected");
+const GATHERED: Buffer = Buffer("gathered");
 
 pub(in crate::gpu) struct Head {
-    input: Input,
+    input: Prologue,
     /// `None` if the residual itself is wanted, for the CPU to go on from.
     projection: Option<Projection>,
     pub vocabulary: usize,
@@ -39,8 +39,8 @@ impl Head {
             Some((table, part)) if table == weight => fuser.stack_of(&[part]),
             _ => fuser.stack(vec![fuser.piece(weight)])?,
         };
-        let output = Output::store(LOGITS, &stack);
-        let projection = Some(Projection { name: "head", input: input.clone(), stack, output });
+        let epilogue = Epilogue::store(LOGITS, &stack);
+        let projection = Some(Projection { name: "head", prologue: input.clone(), stack, epilogue });
         Ok(Head { input, projection, vocabulary })
     }
 
@@ -60,35 +60,35 @@ impl Head {
 
     /// The logits of at most [`HEAD_ROWS`] of the wanted rows.
     pub fn of_wanted(&self, calls: &mut Calls, wanted: Range<usize>) {
-        let (width, start) = (self.input.width, calls.brief.wanted.start);
-        let selected = if self.projection.is_some() { SELECTED } else { LOGITS };
+        let (width, start) = (self.input.width, calls.metadata.wanted.start);
+        let gathered = if self.projection.is_some() { GATHERED } else { LOGITS };
         let arguments =
             (Arguments::new().extent("WIDTH", width).tensor("residual", self.input.buffer.rows(width)))
-                .tensor("wanted", Place::Brief(start + wanted.start..start + wanted.end))
-                .tensor("selected", Place::Scratch(selected, wanted.len() * width * size_of::<f32>()));
-        calls.call("head", Variant::of("select"), calls.shape.rows, arguments, Grid::Declared);
+                .tensor("wanted", Place::Metadata(start + wanted.start..start + wanted.end))
+                .tensor("gathered", Place::Scratch(gathered, wanted.len() * width * size_of::<f32>()));
+        calls.call("head", Variant::of("io/gather_rows"), calls.shape.rows, arguments, Grid::Declared);
         if let Some(mut projection) = self.projection.clone() {
-            projection.input.buffer = SELECTED;
+            projection.prologue.buffer = GATHERED;
             projection.call_on(calls, wanted.len());
         }
     }
 
-    /// Chooses a token from each row of logits, as these rows of the answer, if tokens are wanted.
-    pub fn choose(&self, calls: &mut Calls, answers: Range<usize>, want: Want) {
-        let start = calls.brief.best.start;
+    /// Samples a token from each row of logits, as these `outputs` of the pass, if tokens are wanted.
+    pub fn choose(&self, calls: &mut Calls, outputs: Range<usize>, want: Want) {
+        let start = calls.metadata.best.start;
         let arguments = (Arguments::new().scalar("vocabulary", self.vocabulary as i32))
             .tensor("logits", LOGITS.rows(self.pitch()))
-            .tensor("peaks", PEAKS.rows(self.pitch().div_ceil(GROUP)))
-            .tensor("draws", Place::Brief(calls.brief.draws.clone()))
-            .scalar("first_draw", answers.start as i32)
-            .tensor("best", Place::Brief(start + 2 * answers.start..start + 2 * answers.end));
+            .tensor("group_maxima", GROUP_MAXIMA.rows(self.pitch().div_ceil(GROUP)))
+            .tensor("draws", Place::Metadata(calls.metadata.draws.clone()))
+            .scalar("first_draw", outputs.start as i32)
+            .tensor("best", Place::Metadata(start + 2 * outputs.start..start + 2 * outputs.end));
         let kernels: &[&str] = match want {
-            Want::Greedy => &["greedy"],
-            Want::Sampled => &["greedy", "sample"],
+            Want::Greedy => &["sampling/greedy"],
+            Want::Sampled => &["sampling/greedy", "sampling/sample"],
             Want::Logits | Want::Nothing => &[],
         };
         for kernel in kernels {
-            calls.call("head", Variant::of(kernel), answers.len(), arguments.clone(), Grid::Declared);
+            calls.call("head", Variant::of(kernel), outputs.len(), arguments.clone(), Grid::Declared);
         }
     }
 

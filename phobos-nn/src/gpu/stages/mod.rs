@@ -1,13 +1,13 @@
 //! The kinds of stage. Each file matches a pattern of the graph, and calls the kernels that run it.
 
 pub(super) mod attention;
-pub(super) mod delta;
+pub(super) mod delta_net;
 pub(super) mod embed;
 pub(super) mod experts;
 pub(super) mod feed_forward;
 pub(super) mod head;
-pub(super) mod input;
 pub(super) mod projection;
+pub(super) mod prologue;
 pub(super) mod tiling;
 pub(super) mod transform;
 

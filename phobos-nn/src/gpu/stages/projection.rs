@@ -1,10 +1,10 @@
-//! A product with a matrix, and what rides on it.
+//! A product with a matrix, with its prologue and its epilogue.
 
 use phobos_gguf::Format;
 
 use super::Stage;
-pub(in crate::gpu) use super::input::Input;
-use super::tiling::{BAND, CHUNK, TALLEST_SHARED, Tiling, blocks_per_sm, tile_sizes};
+pub(in crate::gpu) use super::prologue::Prologue;
+use super::tiling::{K_CHUNK, MAX_SPLIT_K_TILE, TILE_M, Tiling, blocks_per_sm, tile_sizes};
 use super::transform::Transform;
 use crate::Result;
 use crate::backend::STEADY_ROWS;
@@ -17,41 +17,41 @@ pub(in crate::gpu) const RESIDUAL: Buffer = Buffer("residual");
 /// What a projection of the residual gives.
 pub(in crate::gpu) const WIDE: Buffer = Buffer("wide");
 /// What attention or a delta net gives.
-pub(in crate::gpu) const MIXED: Buffer = Buffer("mixed");
-pub(in crate::gpu) const NARROWED: Buffer = Buffer("narrowed");
+pub(in crate::gpu) const MIXER_OUTPUT: Buffer = Buffer("mixer output");
+pub(in crate::gpu) const ACTIVATIONS: Buffer = Buffer("activations");
 const ROTATED: Buffer = Buffer("rotated");
 
-/// The names that `weights/matrix.ph` has for its parts.
+/// The names that `linear/matrix.ph` has for its parts.
 const PART_NAMES: [[&str; 4]; 4] = [
-    ["FORMAT_A", "OUTPUTS_A", "matrix.a", "teams.a"],
-    ["FORMAT_B", "OUTPUTS_B", "matrix.b", "teams.b"],
-    ["FORMAT_C", "OUTPUTS_C", "matrix.c", "teams.c"],
-    ["FORMAT_D", "OUTPUTS_D", "matrix.d", "teams.d"],
+    ["FORMAT_A", "OUTPUTS_A", "matrix.a", "part_blocks.a"],
+    ["FORMAT_B", "OUTPUTS_B", "matrix.b", "part_blocks.b"],
+    ["FORMAT_C", "OUTPUTS_C", "matrix.c", "part_blocks.c"],
+    ["FORMAT_D", "OUTPUTS_D", "matrix.d", "part_blocks.d"],
 ];
 
-/// A file of `outputs/`, with its settings, and its arguments, whose names start with `output.`.
+/// A file of `kernels/linear/epilogues/`, with its settings, and its arguments, whose names start with `epilogue.`.
 #[derive(Clone)]
-pub(in crate::gpu) struct Output {
+pub(in crate::gpu) struct Epilogue {
     pub file: Variant,
     pub arguments: Arguments,
 }
 
-impl Output {
-    pub fn store(buffer: Buffer, stack: &Stack) -> Output {
-        Output::values("store", buffer.rows(stack.outputs()))
+impl Epilogue {
+    pub fn store(buffer: Buffer, stack: &Stack) -> Epilogue {
+        Epilogue::values("linear/epilogues/store", buffer.rows(stack.outputs()))
     }
 
-    pub fn add(buffer: Buffer, stack: &Stack) -> Output {
-        Output::values("add", buffer.rows(stack.outputs()))
+    pub fn residual_add(buffer: Buffer, stack: &Stack) -> Epilogue {
+        Epilogue::values("linear/epilogues/residual_add", buffer.rows(stack.outputs()))
     }
 
     /// SwiGLU of interleaved rows.
-    pub fn gate(buffer: Buffer, stack: &Stack) -> Output {
-        Output::values("gate", buffer.rows(stack.outputs() / 2))
+    pub fn swiglu(buffer: Buffer, stack: &Stack) -> Epilogue {
+        Epilogue::values("linear/epilogues/swiglu", buffer.rows(stack.outputs() / 2))
     }
 
-    fn values(file: &'static str, place: Place) -> Output {
-        Output { file: Variant::of(file), arguments: Arguments::new().tensor("output.values", place) }
+    fn values(file: &'static str, place: Place) -> Epilogue {
+        Epilogue { file: Variant::of(file), arguments: Arguments::new().tensor("epilogue.values", place) }
     }
 }
 
@@ -70,20 +70,20 @@ impl Stack {
     }
 
     /// Shares `blocks` out between the parts, at least one to each, so that the busiest block has the least to do.
-    fn teams(&self, blocks: usize) -> Vec<usize> {
-        let mut teams = vec![1; self.parts.len()];
-        for _ in teams.len()..blocks {
+    fn part_blocks(&self, blocks: usize) -> Vec<usize> {
+        let mut part_blocks = vec![1; self.parts.len()];
+        for _ in part_blocks.len()..blocks {
             let load = |&index: &usize| {
                 let (_, format, rows) = self.parts[index];
                 // Below 3 bits a weight, unpacking sets the pace. Above 16, the device holds f16.
                 let bits = (64 * format.block_bytes() / format.block_weights()).clamp(8 * 3, 8 * 16);
                 let strips = rows / STRIP;
-                if strips > teams[index] { strips.div_ceil(teams[index]) * bits } else { 0 }
+                if strips > part_blocks[index] { strips.div_ceil(part_blocks[index]) * bits } else { 0 }
             };
-            let busiest = (0..teams.len()).rev().max_by_key(load).unwrap_or(0);
-            teams[busiest] += 1;
+            let busiest = (0..part_blocks.len()).rev().max_by_key(load).unwrap_or(0);
+            part_blocks[busiest] += 1;
         }
-        teams
+        part_blocks
     }
 }
 
@@ -110,8 +110,8 @@ impl Fuser<'_> {
         }
     }
 
-    pub fn project(&mut self, name: &'static str, input: Input, stack: Stack, output: Output) {
-        self.push(Projection { name, input, stack, output });
+    pub fn project(&mut self, name: &'static str, prologue: Prologue, stack: Stack, epilogue: Epilogue) {
+        self.push(Projection { name, prologue, stack, epilogue });
     }
 }
 
@@ -119,9 +119,9 @@ impl Fuser<'_> {
 pub(in crate::gpu) struct Projection {
     /// What the pass report calls it.
     pub name: &'static str,
-    pub input: Input,
+    pub prologue: Prologue,
     pub stack: Stack,
-    pub output: Output,
+    pub epilogue: Epilogue,
 }
 
 impl Stage for Projection {
@@ -135,7 +135,7 @@ pub(in crate::gpu) fn decode_blocks(calls: &Calls) -> usize {
     calls.multiprocessors
 }
 
-/// Where the loaders of `streams/bulk.ph` queue.
+/// Where the producer warps of `kernels/linear/loaders/bulk.ph` queue.
 pub(in crate::gpu) fn queues(calls: &Calls) -> Place {
     Place::Scratch(Buffer("queues"), 128 * decode_blocks(calls).max(PART_NAMES.len()))
 }
@@ -143,12 +143,12 @@ pub(in crate::gpu) fn queues(calls: &Calls) -> Place {
 impl Projection {
     pub fn call_on(&self, calls: &mut Calls, rows: usize) {
         // Each block of decode rotates the input for itself, which is quicker than a stage for a few rows.
-        if rows > STEADY_ROWS && self.input.basis.is_some() {
-            Transform { input: self.input.clone(), inverse: false, to: ROTATED }.call_on(calls, rows);
-            return Projection { input: Input::plain(ROTATED, self.input.width), ..self.clone() }
+        if rows > STEADY_ROWS && self.prologue.hadamard.is_some() {
+            Transform { prologue: self.prologue.clone(), inverse: false, to: ROTATED }.call_on(calls, rows);
+            return Projection { prologue: Prologue::plain(ROTATED, self.prologue.width), ..self.clone() }
                 .call_on(calls, rows);
         }
-        let mut arguments = self.input.arguments().and(&self.output.arguments);
+        let mut arguments = self.prologue.arguments().and(&self.epilogue.arguments);
         for (&(part, ..), [_, _, name, _]) in self.stack.parts.iter().zip(PART_NAMES) {
             arguments = arguments.tensor(name, Place::Part(part));
         }
@@ -160,49 +160,53 @@ impl Projection {
     }
 
     fn matvec(&self, calls: &mut Calls, rows: usize, mut arguments: Arguments) {
-        let teams = self.stack.teams(decode_blocks(calls));
+        let part_blocks = self.stack.part_blocks(decode_blocks(calls));
         for (index, [.., name]) in PART_NAMES.into_iter().enumerate() {
-            arguments = arguments.scalar(name, teams.get(index).map_or(0, |&blocks| blocks as i32));
+            arguments = arguments.scalar(name, part_blocks.get(index).map_or(0, |&blocks| blocks as i32));
         }
-        let matvec = self.configure(self.input.configure(Variant::of("matvec")));
+        let matvec = self.configure(self.prologue.configure(Variant::of("linear/matvec")));
         let matvec = matvec.set("MAX_ROWS", if rows == 1 { 1 } else { STEADY_ROWS });
-        let grid = Grid::Blocks([teams.iter().sum(), 1]);
+        let grid = Grid::Blocks([part_blocks.iter().sum(), 1]);
         calls.call(self.name, matvec, rows, arguments.tensor("queues", queues(calls)), grid);
     }
 
     fn gemm(&self, calls: &mut Calls, rows: usize, arguments: Arguments) {
-        let (chip, chunks) = (calls.chip, self.input.width.div_ceil(CHUNK));
-        let bands = self.stack.parts.iter().map(|&(.., rows)| rows.div_ceil(BAND)).sum();
-        let tiling = Tiling::choose(chip, calls.multiprocessors, rows, bands, chunks);
-        let narrowed = |rows: usize| Place::Scratch(NARROWED, rows * chunks * CHUNK * size_of::<half::f16>());
+        let (chip, chunks) = (calls.chip, self.prologue.width.div_ceil(K_CHUNK));
+        let m_tiles = self.stack.parts.iter().map(|&(.., rows)| rows.div_ceil(TILE_M)).sum();
+        let tiling = Tiling::choose(chip, calls.multiprocessors, rows, m_tiles, chunks);
+        let activations =
+            |rows: usize| Place::Scratch(ACTIVATIONS, rows * chunks * K_CHUNK * size_of::<half::f16>());
         // Whichever tiling a pass has, the buffers must hold it.
         let resident = |size: usize| calls.multiprocessors * blocks_per_sm(chip, size);
-        let shared_sizes = tile_sizes(chip).iter().filter(|&&size| size <= TALLEST_SHARED);
-        let shared_rows = shared_sizes.map(|&size| 2 * resident(size) * size).max().unwrap_or(0);
+        let split_sizes = tile_sizes(chip).iter().filter(|&&size| size <= MAX_SPLIT_K_TILE);
+        let split_rows = split_sizes.map(|&size| 2 * resident(size) * size).max().unwrap_or(0);
         let arguments = (arguments.tensor("scales", Buffer("scales").rows(1)))
-            .tensor("narrowed", narrowed(rows.next_multiple_of(tiling.tile_rows)))
-            .tensor("sharing.sums", Place::Scratch(Buffer("shares"), shared_rows * BAND * size_of::<f32>()))
+            .tensor("activations", activations(rows.next_multiple_of(tiling.tile_n)))
             .tensor(
-                "sharing.arrived",
-                Place::Scratch(Buffer("share arrivals"), resident(0) * BAND / STRIP * 4),
+                "split_k.sums",
+                Place::Scratch(Buffer("split-K sums"), split_rows * TILE_M * size_of::<f32>()),
             )
-            .scalar("sharing.tiles", tiling.shared as i32)
-            .scalar("sharing.blocks", tiling.sharers as i32);
-        let narrow = self.input.configure(Variant::of("narrow"));
-        calls.call(self.name, narrow, rows, arguments.clone(), Grid::Declared);
+            .tensor(
+                "split_k.arrived",
+                Place::Scratch(Buffer("split-K arrivals"), resident(0) * TILE_M / STRIP * 4),
+            )
+            .scalar("split_k.tiles", tiling.split_tiles as i32)
+            .scalar("split_k.blocks", tiling.split_blocks as i32);
+        let to_f16 = self.prologue.configure(Variant::of("linear/to_f16"));
+        calls.call(self.name, to_f16, rows, arguments.clone(), Grid::Declared);
 
         let gemm = |size: usize| {
-            let gemm = self.configure(Variant::of("gemm").set("INPUTS", self.input.width));
-            gemm.set("TILE_ROWS", size).set("SHARES", size <= TALLEST_SHARED)
+            let gemm = self.configure(Variant::of("linear/gemm").set("INPUTS", self.prologue.width));
+            gemm.set("TILE_N", size).set("SPLIT_K", size <= MAX_SPLIT_K_TILE)
         };
         calls.alternatives.extend(tile_sizes(chip).iter().map(|&size| gemm(size)));
-        calls.call(self.name, gemm(tiling.tile_rows), rows, arguments, Grid::Blocks([tiling.blocks, 1]));
+        calls.call(self.name, gemm(tiling.tile_n), rows, arguments, Grid::Blocks([tiling.blocks, 1]));
     }
 
     fn configure(&self, mut variant: Variant) -> Variant {
         for (&(_, format, rows), [format_name, rows_name, ..]) in self.stack.parts.iter().zip(PART_NAMES) {
             variant = variant.format(format_name, format).set(rows_name, rows);
         }
-        variant.module("OUTPUT", "outputs", &self.output.file)
+        variant.module("EPILOGUE", &self.epilogue.file)
     }
 }

@@ -1,9 +1,9 @@
-//! Rotations, and the stage that only rewrites rows where no projection can take that on.
+//! Hadamard rotations, and the stage that runs a prologue alone where no projection can take it on.
 
 use phobos_gguf::Tensor;
 
 use super::Stage;
-use super::input::Input;
+use super::prologue::Prologue;
 use crate::Result;
 use crate::gpu::calls::{Buffer, Calls, Grid, Place};
 use crate::gpu::kernels::Variant;
@@ -11,38 +11,38 @@ use crate::gpu::parts::STRIP;
 use crate::gpu::plan::{Fuser, unfusable};
 use crate::graph::{Matrix, Rotation};
 
-/// The values that a block of `transform.ph` takes, and so the longest run of a rotation.
+/// The values that a block of `transform.ph` takes, and so the largest Hadamard transform.
 const BLOCK_VALUES: usize = 1024;
 
-/// A Hadamard rotation, as `rotation.ph` takes it.
+/// A Hadamard rotation, as `hadamard.ph` takes it.
 #[derive(Clone)]
-pub(in crate::gpu) struct Basis {
-    run: usize,
+pub(in crate::gpu) struct Hadamard {
+    size: usize,
     /// The size and the key heads of heads that are regrouped first.
     heads: Option<[usize; 2]>,
     pub signs: Place,
 }
 
-impl Basis {
-    pub fn new(fuser: &mut Fuser, rotation: &Rotation) -> Result<Basis> {
+impl Hadamard {
+    pub fn new(fuser: &mut Fuser, rotation: &Rotation) -> Result<Hadamard> {
         let heads = rotation.regrouped.map(|shape| [shape.size, shape.key_heads]);
         if rotation.block > BLOCK_VALUES || heads.is_some_and(|[size, _]| size % STRIP != 0) {
             return unfusable(format!("a Hadamard rotation in runs of {}", rotation.block));
         }
-        Ok(Basis { run: rotation.block, heads, signs: fuser.constant(&rotation.signs) })
+        Ok(Hadamard { size: rotation.block, heads, signs: fuser.constant(&rotation.signs) })
     }
 
     pub fn configure(&self, variant: Variant) -> Variant {
-        let variant = variant.set("RUN", self.run);
+        let variant = variant.set("HADAMARD_SIZE", self.size);
         self.heads
             .iter()
-            .fold(variant, |variant, [size, keys]| variant.set("HEAD", size).set("KEY_HEADS", keys))
+            .fold(variant, |variant, [size, keys]| variant.set("HEAD_DIM", size).set("KEY_HEADS", keys))
     }
 }
 
 /// Writes out what a projection would read.
 pub(in crate::gpu) struct Transform {
-    pub input: Input,
+    pub prologue: Prologue,
     /// Whether to undo the input's rotation instead.
     pub inverse: bool,
     pub to: Buffer,
@@ -50,9 +50,9 @@ pub(in crate::gpu) struct Transform {
 
 impl Transform {
     pub fn call_on(&self, calls: &mut Calls, rows: usize) {
-        let width = self.input.width;
-        let variant = self.input.configure(Variant::of("transform")).set("INVERSE", self.inverse);
-        let arguments = self.input.arguments().tensor("output", self.to.rows(width));
+        let width = self.prologue.width;
+        let variant = self.prologue.configure(Variant::of("linear/transform")).set("INVERSE", self.inverse);
+        let arguments = self.prologue.arguments().tensor("output", self.to.rows(width));
         let blocks = width.div_ceil(BLOCK_VALUES).max(calls.multiprocessors.div_ceil(rows));
         calls.call("transform", variant, rows, arguments, Grid::Blocks([blocks, rows]));
     }

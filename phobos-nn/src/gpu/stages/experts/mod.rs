@@ -8,9 +8,11 @@ use phobos_gguf::Format;
 pub(in crate::gpu) use self::offloaded::ExpertLayer;
 use self::offloaded::Offloaded;
 use super::Stage;
-use super::input::Input;
-use super::projection::{MIXED, NARROWED, Output, Projection, Stack, WIDE, decode_blocks, queues};
-use super::tiling::{BAND, CHUNK};
+use super::projection::{
+    ACTIVATIONS, Epilogue, MIXER_OUTPUT, Projection, Stack, WIDE, decode_blocks, queues,
+};
+use super::prologue::Prologue;
+use super::tiling::{K_CHUNK, TILE_M};
 use crate::Result;
 use crate::backend::STEADY_ROWS;
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
@@ -21,23 +23,23 @@ use crate::gpu::plan::{Fuser, unfusable};
 use crate::graph::{Graph, NodeId, Op};
 
 /// A block sorts with a thread for each expert, and decode keeps the picks of all its rows in shared memory.
-const MOST_EXPERTS: usize = 512;
-const MOST_USED: usize = 16;
-/// As `kernels/experts/seats.ph` has it.
-const SEAT_ALIGNMENT: usize = 8;
-/// The most seats in a tile. One with fewer costs less.
-const TILE_ROWS: usize = 64;
+const MAX_EXPERTS: usize = 512;
+const MAX_TOP_K: usize = 16;
+/// As `kernels/moe/sorted_rows.ph` has it.
+const SORT_ALIGNMENT: usize = 8;
+/// The most sorted rows in a tile. One with fewer costs less.
+const TILE_N: usize = 64;
 
 const SCORES: Buffer = Buffer("expert scores");
 /// The shared expert's gate and up.
 const SHARED_HIDDEN: Buffer = Buffer("shared expert");
 // The large buffers are those that attention has finished with, which lets a pass have more rows.
 /// The inputs of the first projection, and later the results of the second.
-const SEATED: Buffer = WIDE;
+const SORTED: Buffer = WIDE;
 /// The results of the first projection, and later those of the shared expert.
-const HIDDEN: Buffer = MIXED;
+const HIDDEN: Buffer = MIXER_OUTPUT;
 
-/// The names that `kernels/experts/weights.ph` has for its parts.
+/// The names that `kernels/moe/weights.ph` has for its parts.
 const PART_NAMES: [[&str; 3]; 2] =
     [["FORMAT_A", "OUTPUTS_A", "experts.a"], ["FORMAT_B", "OUTPUTS_B", "experts.b"]];
 
@@ -68,7 +70,7 @@ impl Matrices {
             .iter()
             .fold(variant, |variant, is_down| variant.set("CACHED", true).set("IS_DOWN", is_down));
         self.parts.iter().zip(PART_NAMES).fold(
-            variant.set("COUNT", self.count),
+            variant.set("EXPERTS", self.count),
             |variant, (&(_, format, rows), [format_name, rows_name, _])| {
                 variant.format(format_name, format).set(rows_name, rows)
             },
@@ -79,19 +81,19 @@ impl Matrices {
         if self.cached.is_some() {
             return Arguments::new()
                 .tensor("experts.slabs", SLABS)
-                .tensor("experts.homes", offloaded::homes(self.count));
+                .tensor("experts.expert_map", offloaded::expert_map(self.count));
         }
         let named = self.parts.iter().zip(PART_NAMES);
         named.fold(Arguments::new(), |all, (&(part, ..), [.., name])| all.tensor(name, Place::Part(part)))
     }
 
-    fn bands(&self) -> usize {
-        self.parts.iter().map(|&(.., rows)| rows.div_ceil(BAND)).sum()
+    fn m_tiles(&self) -> usize {
+        self.parts.iter().map(|&(.., rows)| rows.div_ceil(TILE_M)).sum()
     }
 }
 
 struct SharedExpert {
-    /// Its second projection, as many rows run it. The first rides on the router.
+    /// Its down projection, as many rows run it. Its gate and up are stacked with the router.
     down: Projection,
     part: usize,
     format: Format,
@@ -99,9 +101,9 @@ struct SharedExpert {
 
 struct Experts {
     /// The normed residual.
-    input: Input,
+    input: Prologue,
     /// What the first projection leaves for the second, by pick.
-    hidden: Input,
+    hidden: Prologue,
     gate_up: Matrices,
     down: Matrices,
     shared: Option<SharedExpert>,
@@ -110,29 +112,27 @@ struct Experts {
     offloaded: Option<Offloaded>,
 }
 
-/// The routed experts in an update of the residual, and what is added to them.
-fn terms(graph: &Graph, update: NodeId) -> (NodeId, Option<NodeId>) {
-    match graph[update].op {
+/// The routed experts in a branch of the residual, and what is added to them.
+fn terms(graph: &Graph, branch: NodeId) -> (NodeId, Option<NodeId>) {
+    match graph[branch].op {
         Op::Add { left, right } => (left, Some(right)),
-        _ => (update, None),
+        _ => (branch, None),
     }
 }
 
-pub(in crate::gpu) fn matches(graph: &Graph, update: NodeId) -> bool {
-    matches!(graph[terms(graph, update).0].op, Op::Experts { .. })
+pub(in crate::gpu) fn matches(graph: &Graph, branch: NodeId) -> bool {
+    matches!(graph[terms(graph, branch).0].op, Op::Experts { .. })
 }
 
-pub(in crate::gpu) fn fuse(fuser: &mut Fuser, update: NodeId) -> Result<()> {
+pub(in crate::gpu) fn fuse(fuser: &mut Fuser, branch: NodeId) -> Result<()> {
     let graph = fuser.graph;
-    let (routed, shared) = terms(graph, update);
+    let (routed, shared) = terms(graph, branch);
     let Op::Experts { input: normed, scores, experts } = graph[routed].op else {
         return unfusable("this model's experts");
     };
     let (count, used) = (experts.count, experts.used);
-    if count > MOST_EXPERTS || used > MOST_USED {
-        return unfusable(format!(
-            "{used} experts of {count}: they take up to {MOST_USED} of {MOST_EXPERTS}"
-        ));
+    if count > MAX_EXPERTS || used > MAX_TOP_K {
+        return unfusable(format!("{used} experts of {count}: they take up to {MAX_TOP_K} of {MAX_EXPERTS}"));
     }
 
     let shared = shared.map(|gated| shared_expert(fuser, gated)).transpose()?;
@@ -142,7 +142,7 @@ pub(in crate::gpu) fn fuse(fuser: &mut Fuser, update: NodeId) -> Result<()> {
     };
     let (source, pieces) = fuser.products(&products)?;
     let input = fuser.input(source)?;
-    if source != normed || input.norm.is_none() || input.update.is_some() || input.basis.is_some() {
+    if source != normed || input.norm.is_none() || input.branch.is_some() || input.hadamard.is_some() {
         return unfusable("experts of anything but the normed residual");
     }
     let first_part = fuser.parts.len();
@@ -155,7 +155,7 @@ pub(in crate::gpu) fn fuse(fuser: &mut Fuser, update: NodeId) -> Result<()> {
         layers.push(layer.clone());
         (layers.len() - 1, layer)
     });
-    let hidden = Input::plain(HIDDEN, graph[experts.down].cols());
+    let hidden = Prologue::plain(HIDDEN, graph[experts.down].cols());
     let hidden = if gate_up.parts.len() > 1 { hidden.gated() } else { hidden };
     let shared = shared.map(|(_, down)| down);
     let mut stage = Experts { input, hidden, gate_up, down, shared, count, used, offloaded: None };
@@ -176,9 +176,9 @@ fn shared_expert(fuser: &mut Fuser, gated: NodeId) -> Result<([NodeId; 3], Share
         && let Op::SwiGlu { gate, up } = graph[hidden].op
     {
         let part = fuser.part(Part { pieces: vec![fuser.piece(weight)], interleaved: false })?;
-        let (input, stack) = (Input::plain(SHARED_HIDDEN, graph[hidden].width), fuser.stack_of(&[part]));
-        let output = Output::store(HIDDEN, &stack);
-        let down = Projection { name: "shared", input: input.gated(), stack, output };
+        let (input, stack) = (Prologue::plain(SHARED_HIDDEN, graph[hidden].width), fuser.stack_of(&[part]));
+        let epilogue = Epilogue::store(HIDDEN, &stack);
+        let down = Projection { name: "shared", prologue: input.gated(), stack, epilogue };
         return Ok(([gate, up, scalar], SharedExpert { down, part, format: graph[weight].format() }));
     }
     unfusable("this model's shared expert")
@@ -188,12 +188,12 @@ impl Stage for Experts {
     fn call(&self, calls: &mut Calls) {
         let rows = calls.shape.rows;
         match &self.offloaded {
-            Some(offloaded) => self.hand_over(calls, offloaded),
-            None if rows <= STEADY_ROWS => self.stream(calls, &self.input, true),
+            Some(offloaded) => self.call_offloaded(calls, offloaded),
+            None if rows <= STEADY_ROWS => self.matvec(calls, &self.input, true),
             None => {
-                let choose = self.choosing("experts_choose").set("COUNT", self.count);
-                calls.call("route", choose, rows, self.routing(), Grid::Declared);
-                self.group(calls);
+                let route = self.with_top_k("moe/route").set("EXPERTS", self.count);
+                calls.call("route", route, rows, self.routing(), Grid::Declared);
+                self.grouped_gemm(calls);
             }
         }
     }
@@ -201,7 +201,7 @@ impl Stage for Experts {
 
 impl Experts {
     fn shared_width(&self) -> usize {
-        self.shared.as_ref().map_or(0, |shared| shared.down.input.width)
+        self.shared.as_ref().map_or(0, |shared| shared.down.prologue.width)
     }
 
     fn shared_hidden(&self) -> Place {
@@ -214,12 +214,12 @@ impl Experts {
 
     /// The projection that gives the scores, and the shared expert's gate and up.
     fn router(&self, stack: Stack) -> Projection {
-        let output = Output {
-            file: Variant::of("split").set("SPLIT", 2 * self.shared_width()),
-            arguments: (Arguments::new().tensor("output.values", self.shared_hidden()))
-                .tensor("output.rest", self.scores()),
+        let epilogue = Epilogue {
+            file: Variant::of("linear/epilogues/split").set("SPLIT", 2 * self.shared_width()),
+            arguments: (Arguments::new().tensor("epilogue.values", self.shared_hidden()))
+                .tensor("epilogue.rest", self.scores()),
         };
-        Projection { name: "router", input: self.input.clone(), stack, output }
+        Projection { name: "router", prologue: self.input.clone(), stack, epilogue }
     }
 
     fn hidden_is_gated(&self) -> bool {
@@ -230,30 +230,30 @@ impl Experts {
         self.hidden.width * if self.hidden_is_gated() { 2 } else { 1 }
     }
 
-    /// A kernel with the settings of `kernels/experts/choose.ph`, but for the count.
-    fn choosing(&self, file: &'static str) -> Variant {
-        Variant::of(file).set("USED", self.used).set("SHARED", self.shared_width())
+    /// A kernel with the settings of `kernels/moe/top_k.ph`, but for the count.
+    fn with_top_k(&self, file: &'static str) -> Variant {
+        Variant::of(file).set("TOP_K", self.used).set("SHARED_WIDTH", self.shared_width())
     }
 
     fn routing(&self) -> Arguments {
         (Arguments::new().tensor("scores", self.scores()))
-            .tensor("picks", Buffer("picks").rows(self.used))
-            .tensor("weights", Buffer("pick weights").rows(self.used))
-            .tensor("homes", offloaded::homes(self.count))
+            .tensor("topk_ids", Buffer("topk_ids").rows(self.used))
+            .tensor("topk_weights", Buffer("topk_weights").rows(self.used))
+            .tensor("expert_map", offloaded::expert_map(self.count))
     }
 
-    /// Few rows: each stage streams the experts that any of them picked.
-    fn stream(&self, calls: &mut Calls, input: &Input, adds_shared: bool) {
+    /// Few rows: each kernel reads once the experts that any of them picked.
+    fn matvec(&self, calls: &mut Calls, input: &Prologue, adds_shared: bool) {
         let rows = calls.shape.rows;
         let grid = Grid::Blocks([decode_blocks(calls), 1]);
-        let kernel = |file| self.choosing(file).set("MAX_ROWS", if rows == 1 { 1 } else { STEADY_ROWS });
+        let kernel = |file| self.with_top_k(file).set("MAX_ROWS", if rows == 1 { 1 } else { STEADY_ROWS });
         let arguments = (input.arguments().tensor("scores", self.scores()))
             .tensor("hidden", self.hidden.buffer.rows(self.used * self.hidden_values()))
             .tensor("queues", queues(calls));
-        let gate_up = self.gate_up.configure(input.configure(kernel("experts_gate_up")));
+        let gate_up = self.gate_up.configure(input.configure(kernel("moe/gate_up")));
         calls.call("gate_up", gate_up, rows, self.gate_up.arguments().and(&arguments), grid);
 
-        let mut down = self.down.configure(self.hidden.configure(kernel("experts_down")));
+        let mut down = self.down.configure(self.hidden.configure(kernel("moe/down")));
         let mut arguments = self.down.arguments().and(&arguments);
         if let Some(shared) = &self.shared {
             down = down.format("SHARED_FORMAT", shared.format).set("ADDS_SHARED", adds_shared);
@@ -268,56 +268,58 @@ impl Experts {
     }
 
     /// Many rows, once they have chosen: their picks are sorted by expert, and multiplied in tiles.
-    fn group(&self, calls: &mut Calls) {
+    fn grouped_gemm(&self, calls: &mut Calls) {
         let rows = calls.shape.rows;
         let picks = rows * self.used;
         // Whatever the rows pick, these are enough. The list of tiles has an empty one to end it.
-        let visited = self.count.min(picks);
-        let seats = picks + visited * (SEAT_ALIGNMENT - 1) + TILE_ROWS;
-        let tiles = visited + picks / TILE_ROWS + 1;
+        let active = self.count.min(picks);
+        let sorted_rows = picks + active * (SORT_ALIGNMENT - 1) + TILE_N;
+        let tiles = active + picks / TILE_N + 1;
 
-        let by_seat = |buffer, bytes: usize| Place::Scratch(buffer, seats * bytes);
-        let narrowed =
-            |buffer, width: usize| by_seat(buffer, width.next_multiple_of(CHUNK) * size_of::<f16>());
-        let hidden = by_seat(self.hidden.buffer, self.hidden_values() * size_of::<f32>());
-        let arguments = (self.routing().extent("SEATS", seats))
-            .tensor("seats", Buffer("seats").rows(self.used))
+        let by_sorted_row = |buffer, bytes: usize| Place::Scratch(buffer, sorted_rows * bytes);
+        let activations =
+            |buffer, width: usize| by_sorted_row(buffer, width.next_multiple_of(K_CHUNK) * size_of::<f16>());
+        let hidden = by_sorted_row(self.hidden.buffer, self.hidden_values() * size_of::<f32>());
+        let arguments = (self.routing().extent("SORTED_ROWS", sorted_rows))
+            .tensor("sorted_rows", Buffer("sorted_rows").rows(self.used))
             .tensor("tiles", Place::Scratch(Buffer("tiles"), tiles * size_of::<[i32; 4]>()))
-            .tensor("scales", by_seat(Buffer("seat scales"), size_of::<f32>()))
+            .tensor("scales", by_sorted_row(Buffer("sorted scales"), size_of::<f32>()))
             .tensor("hidden", hidden.clone())
-            .tensor("results", by_seat(SEATED, self.input.width * size_of::<f16>()))
+            .tensor("results", by_sorted_row(SORTED, self.input.width * size_of::<f16>()))
             .tensor("shared_results", HIDDEN.rows(self.input.width))
             .tensor("residual", self.residual());
 
-        let sort = Variant::of("experts_sort").set("TILE_ROWS", TILE_ROWS);
+        let sort = Variant::of("moe/sort").set("TILE_N", TILE_N);
         calls.call("route", sort, rows, arguments.clone(), Grid::Declared);
 
-        for first in [true, false] {
-            let (name, input, matrices, buffer) = match first {
-                true => ("gate_up", &self.input, &self.gate_up, SEATED),
-                false => ("down", &self.hidden, &self.down, NARROWED),
+        for is_gate_up in [true, false] {
+            let (name, input, matrices, buffer) = match is_gate_up {
+                true => ("gate_up", &self.input, &self.gate_up, SORTED),
+                false => ("down", &self.hidden, &self.down, ACTIVATIONS),
             };
-            // The second projection's input has a row for each seat.
-            let own = match first {
+            // The down projection's input is in sorted order already.
+            let own = match is_gate_up {
                 true => Arguments::new(),
-                false => Arguments::new().extent("ROWS", seats).tensor("input.values", hidden.clone()),
+                false => {
+                    Arguments::new().extent("ROWS", sorted_rows).tensor("prologue.values", hidden.clone())
+                }
             };
             let arguments = (own.and(&input.arguments()).and(&matrices.arguments()).and(&arguments))
-                .tensor("narrowed", narrowed(buffer, input.width));
-            let narrow = input.configure(Variant::of("experts_narrow")).set("SEATED", !first);
-            let narrow = narrow.set("PICKS_A_ROW", if first { self.used } else { 1 });
-            calls.call(name, narrow, rows, arguments.clone(), Grid::Declared);
+                .tensor("activations", activations(buffer, input.width));
+            let permute = input.configure(Variant::of("moe/permute")).set("IS_SORTED", !is_gate_up);
+            let permute = permute.set("PICKS_PER_ROW", if is_gate_up { self.used } else { 1 });
+            calls.call(name, permute, rows, arguments.clone(), Grid::Declared);
 
-            let gemm = Variant::of("experts_gemm").set("INPUTS", input.width).set("FIRST", first);
-            let gemm = matrices.configure(gemm).set("TILE_ROWS", TILE_ROWS);
-            calls.call(name, gemm, rows, arguments, Grid::Resident(tiles * matrices.bands()));
+            let gemm = Variant::of("moe/gemm").set("INPUTS", input.width).set("IS_GATE_UP", is_gate_up);
+            let gemm = matrices.configure(gemm).set("TILE_N", TILE_N);
+            calls.call(name, gemm, rows, arguments, Grid::Resident(tiles * matrices.m_tiles()));
         }
 
         if let Some(shared) = &self.shared {
             shared.down.call_on(calls, rows);
         }
         let combine =
-            self.choosing("experts_combine").set("COUNT", self.count).set("WIDTH", self.input.width);
+            self.with_top_k("moe/combine").set("EXPERTS", self.count).set("WIDTH", self.input.width);
         calls.call(
             "combine",
             combine.set("CACHED", self.offloaded.is_some()),

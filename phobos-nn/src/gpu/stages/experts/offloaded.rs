@@ -2,9 +2,9 @@
 
 use super::Experts;
 use crate::backend::STEADY_ROWS;
-use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Handover, Place};
+use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place, SyncPoint};
 use crate::gpu::kernels::Variant;
-use crate::gpu::offload::{ANSWER, ARRIVALS, Home, INPUTS, MAP, MIRROR, PICKS, ROUND_MAP, SLABS};
+use crate::gpu::offload::{COPIES, CPU_RESULTS, INPUTS, Location, MAP, MIRROR, PICKS, ROUND_MAP, SLABS};
 use crate::gpu::parts::{Part, STRIP};
 use crate::graph::Matrix;
 
@@ -35,7 +35,7 @@ impl ExpertLayer {
         self.matrices.each_ref().map(|matrix| matrix.byte_len() / self.count)
     }
 
-    fn landing_bytes(&self) -> usize {
+    fn staging_bytes(&self) -> usize {
         let padded = |matrix: &Matrix| matrix.format().byte_len(matrix.cols().next_multiple_of(WIDEST_UNIT));
         STRIP * self.matrices.iter().filter_map(padded).max().unwrap_or(0)
     }
@@ -47,9 +47,9 @@ impl ExpertLayer {
             ["DOWN_FORMAT", "DOWN_ROW_BYTES"],
         ];
         let [width, hidden] = self.widths();
-        let fetch = (Variant::of("experts_fetch").set("WIDTH", width).set("HIDDEN", hidden))
+        let fetch = (Variant::of("moe/offload/fetch").set("WIDTH", width).set("HIDDEN", hidden))
             .set("INTERLEAVED", self.parts.len() == 2)
-            .set("LANDING_WORDS", self.landing_bytes() / 4);
+            .set("STAGING_WORDS", self.staging_bytes() / 4);
         self.matrices.iter().zip(names).fold(fetch, |fetch, (matrix, [format, row_bytes])| {
             fetch.format(format, matrix.format()).set(row_bytes, matrix.tensor.row_bytes())
         })
@@ -66,56 +66,56 @@ impl Offloaded {
     /// Copies the experts that the host has listed, and the map of those that run next.
     fn fetch(&self, calls: &mut Calls) {
         let blocks = FETCH_BLOCKS_PER_SM * calls.multiprocessors;
-        let arguments = (Arguments::new().extent("COUNT", self.layer.count))
-            .tensor("mirror", Place::Lent(MIRROR, self.index))
-            .tensor("arrivals", Place::Lent(ARRIVALS, 0))
+        let arguments = (Arguments::new().extent("EXPERTS", self.layer.count))
+            .tensor("mirror", Place::Pinned(MIRROR, self.index))
+            .tensor("copies", Place::Pinned(COPIES, 0))
             .tensor("slabs", SLABS)
-            .tensor("landing", Place::Scratch(Buffer("landing"), blocks * self.layer.landing_bytes()))
-            .tensor("map", Place::Lent(ROUND_MAP, 0))
-            .tensor("homes", homes(self.layer.count));
+            .tensor("staging", Place::Scratch(Buffer("staging"), blocks * self.layer.staging_bytes()))
+            .tensor("host_map", Place::Pinned(ROUND_MAP, 0))
+            .tensor("expert_map", expert_map(self.layer.count));
         calls.call("fetch", self.layer.fetch(), calls.shape.rows, arguments, Grid::Blocks([blocks, 1]));
     }
 }
 
 /// The map that the device's kernels read.
-pub(super) fn homes(count: usize) -> Place {
-    Place::Scratch(Buffer("homes"), count * size_of::<Home>())
+pub(super) fn expert_map(count: usize) -> Place {
+    Place::Scratch(Buffer("expert_map"), count * size_of::<Location>())
 }
 
 impl Experts {
-    pub(super) fn hand_over(&self, calls: &mut Calls, offloaded: &Offloaded) {
+    pub(super) fn call_offloaded(&self, calls: &mut Calls, offloaded: &Offloaded) {
         let rows = calls.shape.rows;
-        let streams = rows <= STEADY_ROWS;
-        let mut unchanged = self.input.clone();
-        unchanged.buffer = Buffer("unchanged residual");
-        let kept_bytes = if streams { rows * unchanged.width * size_of::<f32>() } else { 0 };
+        let is_small = rows <= STEADY_ROWS;
+        let mut copy = self.input.clone();
+        copy.buffer = Buffer("residual copy");
+        let kept_bytes = if is_small { rows * copy.width * size_of::<f32>() } else { 0 };
 
-        let ask = self.input.configure(self.choosing("experts_ask")).set("COUNT", self.count);
+        let ask = self.input.configure(self.with_top_k("moe/offload/ask")).set("EXPERTS", self.count);
         let arguments = (self.input.arguments().and(&self.routing()))
-            .tensor("map", Place::Lent(MAP, offloaded.index))
-            .tensor("unchanged", Place::Scratch(unchanged.buffer, kept_bytes))
-            .tensor("question.inputs", Place::Lent(INPUTS, 0))
-            .tensor("question.picks", Place::Lent(PICKS, 0));
+            .tensor("host_map", Place::Pinned(MAP, offloaded.index))
+            .tensor("residual_copy", Place::Scratch(copy.buffer, kept_bytes))
+            .tensor("host.inputs", Place::Pinned(INPUTS, 0))
+            .tensor("host.picks", Place::Pinned(PICKS, 0));
         calls.call("route", ask, rows, arguments, Grid::Declared);
 
         let hits = calls.made.len();
         // Many rows take one round, since their copies take far longer than their products.
-        if streams {
-            self.stream(calls, &unchanged, true);
+        if is_small {
+            self.matvec(calls, &copy, true);
         }
         let fetch = calls.made.len();
         offloaded.fetch(calls);
-        if streams {
-            self.stream(calls, &unchanged, false)
+        if is_small {
+            self.matvec(calls, &copy, false)
         } else {
-            self.group(calls)
+            self.grouped_gemm(calls)
         }
 
         let collect = calls.made.len();
         let arguments = (Arguments::new().extent("QUADS", rows * self.input.width / 4))
-            .tensor("answer", Place::Lent(ANSWER, 0))
+            .tensor("cpu_results", Place::Pinned(CPU_RESULTS, 0))
             .tensor("residual", self.residual());
-        calls.call("collect", Variant::of("experts_collect"), rows, arguments, Grid::Declared);
-        calls.handovers.push(Handover { hits, fetch, collect });
+        calls.call("collect", Variant::of("moe/offload/collect"), rows, arguments, Grid::Declared);
+        calls.sync_points.push(SyncPoint { hits, fetch, collect });
     }
 }

@@ -1,0 +1,31 @@
+// The token embedding: residual[row] = table[token of the row], dequantised.
+
+import "../common/metadata.ph"
+import "../quant/layout.ph"
+import "../quant/shared_codebooks.ph"
+
+param FORMAT
+param WIDTH
+const UNITS = ceil_div(WIDTH, FORMAT.COLUMNS)
+
+@launch(128)
+@grid(ROWS, ceil_div(UNITS, 4))
+kernel embed(
+  row_info: tensor<i32>[ROWS, 4],
+  table: tensor<u32>[_, UNITS, unit_words(FORMAT)],
+  residual: tensor<f32>[ROWS, WIDTH],
+) {
+  allow_next()
+  let codebooks = open_codebooks([FORMAT], ctx.warps)
+  let row = ctx.block.x
+  let unit = ctx.block.y * ctx.warps + ctx.warp
+  let token = row_info[row, TOKEN]
+  if unit >= UNITS || ctx.lane / 4 != token % STRIP / 2 { return }
+
+  let words = load_unit(FORMAT, table[token / STRIP, unit], in_global = true)
+  for<unroll> step in range(0, unit_steps(FORMAT)) {
+    let pair = weights_of(unpack_step(FORMAT, words, step, codebooks))
+    let column = unit * FORMAT.COLUMNS + step * K_STEP + ctx.lane % 4 * 16
+    if column < WIDTH { store(residual[row, column :+ 16], pair[token % 2]) }
+  }
+}

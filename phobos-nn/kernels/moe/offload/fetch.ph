@@ -1,0 +1,117 @@
+// Copies experts from pinned host memory into slots of the expert cache, and repacks them on the way.
+//
+// A block takes a strip at a time. PCIe needs long reads and a format's `repack` reads single bytes, so the strip is
+// first copied whole to the block's own staging area. While it repacks, other blocks keep the link busy.
+
+import "../../quant/layout.ph"
+import "../../quant/repack_unit.ph"
+import "cache.ph"
+
+param WIDTH
+param HIDDEN
+param GATE_FORMAT
+param UP_FORMAT
+param DOWN_FORMAT
+// Of a row in the model's file.
+param GATE_ROW_BYTES
+param UP_ROW_BYTES
+param DOWN_ROW_BYTES
+// Gate and up alternate row by row.
+param INTERLEAVED
+param STAGING_WORDS
+
+const THREADS = 128
+// The loads of 16 bytes that a thread has in flight.
+const AT_ONCE = 8
+
+// The host has an expert as its gate, up and down, as the file has them.
+const UP_AT = HIDDEN * GATE_ROW_BYTES
+const DOWN_AT = UP_AT + HIDDEN * UP_ROW_BYTES
+const EXPERT_BYTES = DOWN_AT + WIDTH * DOWN_ROW_BYTES
+
+const STRIPS = (2 * HIDDEN + WIDTH) / STRIP
+const SCRATCH_WORDS = max([scratch_words(GATE_FORMAT), scratch_words(UP_FORMAT), scratch_words(DOWN_FORMAT)])
+
+// A line of `copies` is the expert's new location, but for this column, which is its index in `mirror`.
+const SOURCE = IS_CACHED
+
+// Copies `rows` rows, and pads each to `pitch` bytes with zeros.
+fn copy_rows(to: tensor<u8>[_], from: tensor<u8>[_], rows: int, row_bytes: int, pitch: int) {
+  if pitch == row_bytes && rows * pitch % 16 == 0 {
+    const LINES = rows * pitch / 16
+    let source = from[0] as tensor<u32>[LINES, 4]
+    let target = to[0] as tensor<u32>[LINES, 4]
+    for<unroll 1> first in range(ctx.thread, LINES, AT_ONCE * THREADS) {
+      var lines: vec<u32, AT_ONCE, 4> = 0
+      for<unroll> i in range(0, AT_ONCE) {
+        if first + i * THREADS < LINES { lines[i] = load(source[first + i * THREADS]) }
+      }
+      for<unroll> i in range(0, AT_ONCE) {
+        if first + i * THREADS < LINES { store(target[first + i * THREADS], lines[i]) }
+      }
+    }
+  } else {
+    for at in range(ctx.thread, rows * pitch, THREADS) {
+      var byte = u8(0)
+      if at % pitch < row_bytes { byte = from[at / pitch * row_bytes + at % pitch] }
+      to[at] = byte
+    }
+  }
+}
+
+// Any grid serves, for which `staging` has room.
+@launch(THREADS)
+kernel experts_fetch(
+  mirror: tensor<u32>[_, EXPERT_BYTES / 4],
+  // In pinned host memory. The first line starts with how many lines follow.
+  copies: tensor<i32>[_, 4],
+  slabs: table<u32>[MAX_SLABS],
+  staging: tensor<u32>[_, STAGING_WORDS],
+  // The expert map for the kernels that follow, which is copied to the device.
+  host_map: tensor<i32>[EXPERTS, 4],
+  expert_map: tensor<i32>[EXPERTS, 4],
+) {
+  shared scratch: tensor<u32>[THREADS, SCRATCH_WORDS]
+  let staged = staging[ctx.block.x, 0] as tensor<u8>[4 * STAGING_WORDS]
+  if ctx.block.x == ctx.blocks.x - 1 { copy_map(expert_map, host_map) }
+
+  let items = copies[0, 0] * STRIPS
+  for<unroll 1> item in range(ctx.block.x, items, ctx.blocks.x) {
+    let location = load(copies[1 + item / STRIPS])
+    let expert = mirror[location[SOURCE], 0] as tensor<u8>[EXPERT_BYTES]
+
+    // A strip of the matrix that is at word `word` of the slab. Its rows come from each of `starts` in turn.
+    fn fetch_strip(FORMAT: module, outputs: int, inputs: int, row_bytes: int, starts: any, word: i32, strip: i32) {
+      const UNITS = ceil_div(inputs, FORMAT.COLUMNS)
+      const RUNS = len(starts)
+      const RUN = STRIP / RUNS
+      const PITCH = UNITS * FORMAT.FILE_BYTES
+      require(STRIP * PITCH <= len(staged), "a strip must fit its staging area")
+      for<unroll> run in range(0, RUNS) {
+        let from = expert[starts[run] + strip * RUN * row_bytes :+ RUN * row_bytes]
+        copy_rows(staged[run * RUN * PITCH :+ RUN * PITCH], from, RUN, row_bytes, PITCH)
+      }
+      barrier()
+      let file = staged[0] as tensor<u8>[RUNS, RUN, UNITS, FORMAT.FILE_BYTES]
+      let packed = strips_at(slabs, location[SLAB], word, FORMAT, outputs, inputs)[strip]
+      let pair = ctx.lane / 4
+      for<unroll 1> unit in range(ctx.warp, UNITS, ctx.warps) {
+        let rows = if RUNS == 2 { file[:, pair, unit] } else { file[0, 2 * pair :+ 2, unit] }
+        repack_unit(FORMAT, rows, scratch[ctx.thread], packed[unit])
+      }
+      barrier()
+    }
+
+    let strip = item % STRIPS
+    if strip >= 2 * HIDDEN / STRIP {
+      fetch_strip(DOWN_FORMAT, WIDTH, HIDDEN, DOWN_ROW_BYTES, [DOWN_AT], location[DOWN], strip - 2 * HIDDEN / STRIP)
+    } else if INTERLEAVED {
+      fetch_strip(GATE_FORMAT, 2 * HIDDEN, WIDTH, GATE_ROW_BYTES, [0, UP_AT], location[GATE_UP], strip)
+    } else if strip < HIDDEN / STRIP {
+      fetch_strip(GATE_FORMAT, HIDDEN, WIDTH, GATE_ROW_BYTES, [0], location[GATE_UP], strip)
+    } else {
+      let word = location[GATE_UP] + matrix_words(GATE_FORMAT, HIDDEN, WIDTH)
+      fetch_strip(UP_FORMAT, HIDDEN, WIDTH, UP_ROW_BYTES, [UP_AT], word, strip - HIDDEN / STRIP)
+    }
+  }
+}

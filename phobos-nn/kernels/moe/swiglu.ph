@@ -1,0 +1,19 @@
+// An expert's activation, silu(gate) * up. The first projection's epilogue applies it if gate and up are interleaved.
+// If their formats differ, a row holds gate and then up, and the second projection's prologue applies it.
+
+import "std/math.ph"
+
+// Takes two neighbouring outputs of the first projection.
+fn store_hidden(row: tensor<f32>[_], interleaved: bool, at: i32, pair: vec<f32, 2>) {
+  if interleaved { row[at >> 1] = silu(pair[0]) * pair[1] } else { store(row[at :+ 2], pair) }
+}
+
+// Columns past `width` are zero.
+fn read_hidden(row: tensor<f32>[_], width: int, gated: bool, column: i32, count: int) -> vec<f32, count> {
+  var values: vec<f32, count> = 0.0
+  if column < width {
+    values = load(row[column :+ count])
+    if gated { values = silu(values) * load(row[width + column :+ count]) }
+  }
+  return values
+}
