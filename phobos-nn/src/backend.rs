@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use crate::kernel_constants::{common, io};
 use crate::layout::Layout;
 use crate::sampling::{Draw, Picker};
 use crate::{Error, ExpertCache, Memory, Result};
 
 /// The positions in one page of the KV cache.
-pub(crate) const PAGE: usize = 64;
+pub(crate) const PAGE: usize = common::PAGE;
 
 /// A page's index in the pool. It names the same page in every KV layer.
 pub(crate) type PageId = u32;
@@ -24,7 +25,7 @@ pub(crate) enum Held {
 }
 
 /// Up to this many rows, a row's result has the same bits whatever else is in its batch.
-pub(crate) const STEADY_ROWS: usize = 8;
+pub(crate) const STEADY_ROWS: usize = common::SMALL_BATCH_ROWS;
 
 /// A [`Fed`] row among this many first rows of a batch can be taken back: the sequence's next pass may start
 /// at that row's position, recurrent state and all.
@@ -34,7 +35,7 @@ pub(crate) const REVOCABLE_ROWS: usize = 64;
 pub(crate) const TENDING_PERIOD: Duration = Duration::from_millis(100);
 
 /// The answer for a row whose logits hold a NaN, or whose largest is infinite.
-pub(crate) const NO_TOKEN: u32 = u32::MAX;
+pub(crate) const NO_TOKEN: u32 = io::NO_TOKEN as u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Row {

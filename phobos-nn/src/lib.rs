@@ -36,6 +36,7 @@ mod guest;
 mod host;
 mod identity;
 mod infill;
+mod kernel_constants;
 mod layout;
 mod model;
 mod models;

@@ -6,7 +6,8 @@
 // not in the cache yet, so each task computes those of its sequence for itself. The last of a row's splits to finish
 // merges their results in a fixed order. Up to 8 rows, nothing in that order depends on the batch.
 
-import "../common/metadata.ph"
+import "../common/constants.ph"
+import "constants.ph"
 import "decode_softmax.ph"
 import "kv_cache.ph"
 import "layer.ph"
@@ -14,18 +15,15 @@ import "qkv.ph"
 
 const WARPS = 4
 const DEPTH = if !COPIES_ASYNC { 1 } else if chip.sm_shared_bytes > 120 * 1024 { 3 } else { 2 }
-const PACKS_PER_KV_HEAD = ceil_div(GQA_GROUP, 8)
+const PACKS_PER_KV_HEAD = ceil_div(GQA_GROUP, MAX_PACKED_HEADS)
 const PACKED_HEADS = ceil_div(GQA_GROUP, PACKS_PER_KV_HEAD)
 const HEAD_PACKS = KV_HEADS * PACKS_PER_KV_HEAD
-// The most rows of one sequence.
-const SMALL_BATCH_ROWS = 8
 const VECTORS_AT_ONCE = 32 * WARPS / HEAD_LANES
 // The iterations in which the block makes Q, K and V of a row that is alone in its sequence.
 const ITERS = ceil_div(PACKED_HEADS + 2, VECTORS_AT_ONCE)
 
 // In a round each warp takes a KV tile. Merging splits costs about as much as this many rounds.
 const ROUNDS_UNSPLIT = 2
-const MAX_SPLITS = 32
 // The dimensions of a head that a thread merges at a time.
 const PIECE = if PACKED_HEADS * HEAD_DIM > 4 * 32 * WARPS { 8 } else { 4 }
 const PIECES = ceil_div(PACKED_HEADS * HEAD_DIM, PIECE * 32 * WARPS)
@@ -37,7 +35,7 @@ record Task {
   pack: i32
   split: i32
   splits: i32
-  info: vec<i32, 4>
+  info: vec<i32, ROW_INFO_WORDS>
   // The first position that is in this pass.
   first_new: i32
   // The warp's first position, and its number of tiles.
@@ -57,7 +55,7 @@ fn tile_start(task: Task, tile: i32) -> i32 { return task.start + tile * (WARPS 
 kernel attention_decode(
   qkv: Qkv,
   cache: tensor<f16>[_, KV_HEADS, 2, KV.LINES, HEAD_DIM],
-  row_info: tensor<i32>[ROWS, 4],
+  row_info: tensor<i32>[ROWS, ROW_INFO_WORDS],
   page_tables: tensor<i32>[_],
   min_rounds: i32,
   split_results: tensor<f16>[ROWS, HEADS, SPLITS, HEAD_DIM],
@@ -68,16 +66,16 @@ kernel attention_decode(
   allow_next()
   // The warps' rings, which later hold their results, then this pass's keys and values by position modulo
   // SMALL_BATCH_ROWS.
-  const RING = max(DEPTH * KV_TILE, ceil_div(8 * 2 * RESULT, PITCH))
+  const RING = max(DEPTH * KV_TILE, ceil_div(MAX_PACKED_HEADS * 2 * RESULT, PITCH))
   shared lines: tensor<f16>[WARPS * RING + 2 * SMALL_BATCH_ROWS, PITCH]
   shared queries: tensor<f16>[PACKED_HEADS, PITCH]
   fn new_line(kind: i32, position: i32) -> i32 {
     return WARPS * RING + kind * SMALL_BATCH_ROWS + (position & SMALL_BATCH_ROWS - 1)
   }
-  fn results_of(warp: i32) -> any { return lines[warp * RING] as tensor<f32>[8, RESULT] }
+  fn results_of(warp: i32) -> any { return lines[warp * RING] as tensor<f32>[MAX_PACKED_HEADS, RESULT] }
 
   let task_count = HEAD_PACKS * ROWS * SPLITS
-  var task = Task(ctx.block.x, 0, 0, 0, 0, vec<i32, 4>(0), 0, 0, 0)
+  var task = Task(ctx.block.x, 0, 0, 0, 0, vec<i32, ROW_INFO_WORDS>(0), 0, 0, 0)
   // Moves on to the block's first task that is needed, if there is one.
   fn find_task() {
     while task.index < task_count {
@@ -188,7 +186,7 @@ kernel attention_decode(
 
   // output = sum over splits of softmax(lse) * result, where lse is the base-2 log-sum-exp of a split's scores.
   fn merge_splits(epilogue: fn) {
-    shared split_weights: tensor<f32>[8, MAX_SPLITS]
+    shared split_weights: tensor<f32>[MAX_PACKED_HEADS, MAX_SPLITS]
     for<unroll> base in range(0, PACKED_HEADS, WARPS) {
       let head = first_head(task) + min(base + ctx.warp, head_count(task) - 1)
       let lse = if ctx.lane < task.splits { split_lse[task.row, head, ctx.lane] } else { -INFINITY }

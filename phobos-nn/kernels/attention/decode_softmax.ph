@@ -4,6 +4,7 @@
 // the output is accumulated transposed, as V' P': lane 4p + t ends with dimensions p and p + 8 of every 16, for queries
 // 2t and 2t + 1.
 
+import "constants.ph"
 import "kv_cache.ph"
 import "layer.ph"
 
@@ -66,7 +67,7 @@ fn accumulate_pv(var softmax: Softmax, probs: vec<f16, PARTS, 4>, run_of: fn) {
 // A query's result in shared memory: its accumulator, then its row_max and its row_sum.
 const RESULT = HEAD_DIM + 4
 
-fn store_results(results: tensor<f32>[8, RESULT], softmax: Softmax, queries: int) {
+fn store_results(results: tensor<f32>[MAX_PACKED_HEADS, RESULT], softmax: Softmax, queries: int) {
   let row_sum = combine_lanes(softmax.row_sum, add, mask = 3)
   if ctx.lane % 4 == 0 { store(results[ctx.lane / 4, HEAD_DIM :+ 2], [softmax.row_max, row_sum]) }
   for<unroll> i in range(0, 2) {

@@ -14,8 +14,6 @@ param HEAD_GATES = false
 
 const GQA_GROUP = HEADS / KV_HEADS
 const DIM_TILES = HEAD_DIM / 16
-// The positions in a page of the KV cache.
-const PAGE = 64
 // The row_max of a softmax that has seen no score. It is finite, since the difference of two infinities is NaN.
 const INITIAL_MAX = -1.0e30
 

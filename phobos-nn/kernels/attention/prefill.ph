@@ -1,7 +1,7 @@
 // Causal flash attention for prefill, after `prepare.ph`: output = softmax(Q K' / sqrt(HEAD_DIM)) V. A block takes a Q
 // tile at a time, whose queries share their keys and values in shared memory. The mainloop suits the chip.
 
-import "../common/metadata.ph"
+import "../common/constants.ph"
 import "kv_cache.ph"
 import "layer.ph"
 import "prefill_mma.ph" as mma_mainloop
@@ -20,7 +20,7 @@ kernel attention_prefill(
   first_row: i32,
   queries: tensor<f16>[ROWS, HEADS, HEAD_DIM],
   cache: tensor<f16>[_, KV_HEADS, 2, KV.LINES, HEAD_DIM],
-  row_info: tensor<i32>[ROWS, 4],
+  row_info: tensor<i32>[ROWS, ROW_INFO_WORDS],
   page_tables: tensor<i32>[_],
   output: tensor<f32>[ROWS, HEADS, HEAD_DIM],
   failed: tensor<u32>[1],

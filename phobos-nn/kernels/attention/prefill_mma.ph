@@ -1,5 +1,6 @@
 // The mainloop of prefill attention with `mma`. The warps load K and V together, and keep their queries in registers.
 
+import "../common/constants.ph"
 import "kv_cache.ph"
 import "layer.ph"
 import "prefill_softmax.ph"

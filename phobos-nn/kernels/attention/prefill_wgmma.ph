@@ -2,6 +2,7 @@
 // first warp of a third keeps a ring of K and V tiles filled by TMA, and runs on into the next task. A consumer
 // overlaps the softmax of one KV tile with P V of the tile before.
 
+import "../common/constants.ph"
 import "../common/pipeline.ph"
 import "kv_cache.ph"
 import "layer.ph"

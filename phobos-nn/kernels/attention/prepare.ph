@@ -1,7 +1,7 @@
 // Prepares prefill attention, a block to a row: applies the bias, the head norms and RoPE, stores the queries as f16,
 // and writes the keys and values to the KV cache.
 
-import "../common/metadata.ph"
+import "../common/constants.ph"
 import "kv_cache.ph"
 import "layer.ph"
 import "qkv.ph"
@@ -17,7 +17,7 @@ const TOGETHER = min(ceil_div(ITEMS, VECTORS_AT_ONCE), 3)
 kernel attention_prepare(
   qkv: Qkv,
   first_row: i32,
-  row_info: tensor<i32>[ROWS, 4],
+  row_info: tensor<i32>[ROWS, ROW_INFO_WORDS],
   queries: tensor<f16>[ROWS, HEADS, HEAD_DIM],
   cache: tensor<f16>[_, KV_HEADS, 2, KV.LINES, HEAD_DIM],
 ) {

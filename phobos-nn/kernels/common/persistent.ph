@@ -4,9 +4,7 @@
 // Stages hand over at a split barrier. A block arrives when it has finished a stage, and goes on to the next at
 // once. It waits for the other blocks only where that stage calls `wait_for_previous()`.
 
-// A stage's entry in the table, in 64-bit words: a `Header`, and then the words of its launch.
-const ENTRY = 48
-const HEADER = 4
+import "constants.ph"
 
 // A grid that is larger than this kernel's takes several rounds. Each round rotates the block numbers by `shift`, since
 // a grid's busy blocks tend to be the first of each row. `zero` is 0, which the compiler cannot know.

@@ -11,11 +11,9 @@
 // chunks in order, and `prefill_finish.ph` applies the gated norm. Decays are only ever multiplied, never divided, so a
 // fast one cannot overflow.
 
-import "../common/metadata.ph"
+import "../common/constants.ph"
+import "constants.ph"
 import "layer.ph"
-
-// A row to each lane of a warp.
-const CHUNK = 32
 
 // The two matrices of a chunk: G * inverse(I + b L) b, and G * Q K'.
 const SOLVE = 0
@@ -31,8 +29,8 @@ record Prepared {
   // After the convolution, and L2-normalised, which keeps the largest values within f16.
   qkv: tensor<f16>[ROWS, QKV_HEADS, HEAD_DIM]
   // The row's column of each matrix.
-  columns: tensor<f16>[ROWS, VALUE_HEADS, 2, CHUNK]
-  factors: tensor<f32>[VALUE_HEADS, 3, ROWS]
+  columns: tensor<f16>[ROWS, VALUE_HEADS, CHUNK_MATRICES, CHUNK]
+  factors: tensor<f32>[VALUE_HEADS, ROW_FACTORS, ROWS]
 }
 
 record Chunk {

@@ -3,7 +3,8 @@
 // A block takes one value head of one sequence, and holds its S in registers. It applies the pending updates while the
 // input projection still runs, so that only S'k and S'q follow the wait.
 
-import "../common/metadata.ph"
+import "../common/constants.ph"
+import "constants.ph"
 import "layer.ph"
 import "std/math.ph"
 

@@ -7,6 +7,8 @@
 //   S += k delta'
 //   output = S'q
 
+import "../common/constants.ph"
+import "constants.ph"
 import "std/math.ph"
 
 param KEY_HEADS
@@ -34,14 +36,7 @@ fn qkv_heads_of(head: i32) -> vec<i32, 3> {
 // Of the value heads that share a query and a key, the first stores their convolution state.
 fn stores_conv_state(head: i32, qkv_head: i32) -> bool { return head < KEY_HEADS || qkv_head >= 2 * KEY_HEADS }
 
-// The most rows of one sequence that `decode.ph` takes.
-const SMALL_BATCH_ROWS = 8
-// The convolution state is a ring, long enough that a pass overwrites no input that it reads, nor one that the next
-// pass needs if some of these rows are rejected drafts.
-const CONV_ROWS = TAPS - 1 + SMALL_BATCH_ROWS
-// Decode writes S back only once this many rank-1 updates are pending, which saves most of its stores.
-const FLUSH_AT = 4
-const MAX_PENDING = FLUSH_AT + SMALL_BATCH_ROWS
+const CONV_ROWS = conv_rows(TAPS)
 
 // S lags behind its sequence. Decode only records each row's rank-1 update (a, k, delta), and a later pass applies
 // those that come before its own first position. That keeps the update off decode's critical path, and makes rejecting
@@ -58,12 +53,9 @@ record State {
   applied: tensor<i32>[VALUE_HEADS]
 }
 
-// `layer_bytes` in `gpu/states.rs` is the other side.
-const CONV_AT = VALUE_HEADS * HEAD_DIM * HEAD_DIM
-const UPDATES_AT = CONV_AT + CONV_ROWS * QKV_HEADS * HEAD_DIM
-const DECAYS_AT = UPDATES_AT + VALUE_HEADS * MAX_PENDING * 2 * HEAD_DIM
-const APPLIED_AT = DECAYS_AT + VALUE_HEADS * MAX_PENDING
-const LAYER_WORDS = ceil_div(APPLIED_AT + VALUE_HEADS, 64) * 64
+const FIELD_WORDS = [field_words(i, VALUE_HEADS, HEAD_DIM, QKV_HEADS * HEAD_DIM, TAPS) for i in range(0, STATE_FIELDS)]
+const FIELD_STARTS = cumsum(FIELD_WORDS) - FIELD_WORDS
+const LAYER_WORDS = ceil_div(sum(FIELD_WORDS), STATE_ALIGNMENT) * STATE_ALIGNMENT
 
 record Net {
   projected: tensor<f32>[ROWS, PROJECTED]
@@ -74,7 +66,7 @@ record Net {
   gain: tensor<f32>[HEAD_DIM]
   epsilon: f32
   layer: i32
-  row_info: tensor<i32>[ROWS, 4]
+  row_info: tensor<i32>[ROWS, ROW_INFO_WORDS]
   // Each sequence's first row and its number of rows, which is zero past the last sequence.
   spans: tensor<i32>[SEQUENCES, 2]
   states: table<f32>[SEQUENCES, LAYERS, LAYER_WORDS]
@@ -83,11 +75,11 @@ record Net {
 fn state_of(net: Net, sequence: i32) -> State {
   let words = net.states[sequence, net.layer]
   return State(
-    words[0] as tensor<f32>[VALUE_HEADS, HEAD_DIM, HEAD_DIM],
-    words[CONV_AT] as tensor<f32>[CONV_ROWS, QKV_HEADS, HEAD_DIM],
-    words[UPDATES_AT] as tensor<f32>[VALUE_HEADS, MAX_PENDING, 2, HEAD_DIM],
-    words[DECAYS_AT] as tensor<f32>[VALUE_HEADS, MAX_PENDING],
-    words[APPLIED_AT] as tensor<i32>[VALUE_HEADS],
+    words[FIELD_STARTS[RECURRENT]] as tensor<f32>[VALUE_HEADS, HEAD_DIM, HEAD_DIM],
+    words[FIELD_STARTS[CONV]] as tensor<f32>[CONV_ROWS, QKV_HEADS, HEAD_DIM],
+    words[FIELD_STARTS[UPDATES]] as tensor<f32>[VALUE_HEADS, MAX_PENDING, 2, HEAD_DIM],
+    words[FIELD_STARTS[DECAYS]] as tensor<f32>[VALUE_HEADS, MAX_PENDING],
+    words[FIELD_STARTS[APPLIED]] as tensor<i32>[VALUE_HEADS],
   )
 }
 

@@ -2,6 +2,7 @@
 // to date with S. A block takes one value head of one chunk.
 
 import "chunks.ph"
+import "constants.ph"
 import "layer.ph"
 import "std/math.ph"
 

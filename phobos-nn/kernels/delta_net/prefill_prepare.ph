@@ -4,6 +4,7 @@
 // and go on to make the matrices of the value heads that read them. The others have two values.
 
 import "chunks.ph"
+import "constants.ph"
 import "layer.ph"
 
 const WARP_ROWS = CHUNK / 4
@@ -99,7 +100,7 @@ kernel delta_prepare(net: Net, chunks: tensor<i32>[CHUNKS, 2], prepared: Prepare
   barrier()
 
   // A warp makes one matrix of one head, with a column in each lane.
-  for<unroll 1> task in range(ctx.warp, 2 * GROUP, ctx.warps) {
+  for<unroll 1> task in range(ctx.warp, CHUNK_MATRICES * GROUP, ctx.warps) {
     let head = ctx.block.y + task % GROUP * KEY_HEADS
     let matrix = task / GROUP
     let present = ctx.lane < chunk.rows

@@ -4,8 +4,9 @@
 // product is transposed, which makes each result the A operand of the next as it stands: lane 4p + t has value
 // dimensions 2p and 2p + 1, for keys or rows 2t and 2t + 1 of every n8 tile.
 
-import "../common/metadata.ph"
+import "../common/constants.ph"
 import "chunks.ph"
+import "constants.ph"
 import "layer.ph"
 
 // The value dimensions of a block.
@@ -22,8 +23,8 @@ record Buffer {
   queries: tensor<f16>[CHUNK, HEAD_DIM + 8]
   keys: tensor<f16>[CHUNK, HEAD_DIM + 8]
   values: tensor<f16>[CHUNK, WIDTH + 8]
-  columns: tensor<f16>[CHUNK, 2 * CHUNK + 8]
-  factors: tensor<f32>[3, CHUNK]
+  columns: tensor<f16>[CHUNK, CHUNK_MATRICES * CHUNK + 8]
+  factors: tensor<f32>[ROW_FACTORS, CHUNK]
 }
 
 // Starts to copy a run to shared memory, or to clear it.
@@ -45,14 +46,14 @@ fn fetch_chunk(buffer: Buffer, prepared: Prepared, head: i32, slice: i32, first_
   fn query(row: i32) -> any { return prepared.qkv[row, qkv_heads[0]] }
   fn key(row: i32) -> any { return prepared.qkv[row, qkv_heads[1]] }
   fn value(row: i32) -> any { return prepared.qkv[row, qkv_heads[2], slice * WIDTH :+ WIDTH] }
-  fn columns(row: i32) -> any { return prepared.columns[row, head, 0, 0] as tensor<f16>[2 * CHUNK] }
+  fn columns(row: i32) -> any { return prepared.columns[row, head, 0, 0] as tensor<f16>[CHUNK_MATRICES * CHUNK] }
   fetch_rows(buffer.keys, HEAD_DIM, key)
   fetch_rows(buffer.queries, HEAD_DIM, query)
   fetch_rows(buffer.values, WIDTH, value)
-  fetch_rows(buffer.columns, 2 * CHUNK, columns)
-  for<unroll> base in range(0, 3, WARPS) {
+  fetch_rows(buffer.columns, CHUNK_MATRICES * CHUNK, columns)
+  for<unroll> base in range(0, ROW_FACTORS, WARPS) {
     let kind = base + producer / 32
-    if kind >= 3 { continue }
+    if kind >= ROW_FACTORS { continue }
     let from = prepared.factors[head, kind, first_row + min(ctx.lane, rows - 1) :+ 1]
     fetch(buffer.factors[kind, ctx.lane :+ 1], from, ctx.lane < rows)
   }
@@ -107,8 +108,8 @@ kernel delta_scan(net: Net, prepared: Prepared, output: tensor<f32>[ROWS, VALUE_
   shared queries: tensor<f16>[DEPTH, CHUNK, HEAD_DIM + 8]
   shared keys: tensor<f16>[DEPTH, CHUNK, HEAD_DIM + 8]
   shared values: tensor<f16>[DEPTH, CHUNK, WIDTH + 8]
-  shared columns: tensor<f16>[DEPTH, CHUNK, 2 * CHUNK + 8]
-  shared factors: tensor<f32>[DEPTH, 3, CHUNK]
+  shared columns: tensor<f16>[DEPTH, CHUNK, CHUNK_MATRICES * CHUNK + 8]
+  shared factors: tensor<f32>[DEPTH, ROW_FACTORS, CHUNK]
   fn buffer_of(done: i32) -> Buffer {
     let at = i32(u32(done) / CHUNK % DEPTH)
     return Buffer(queries[at], keys[at], values[at], columns[at], factors[at])

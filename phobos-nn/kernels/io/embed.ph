@@ -1,6 +1,7 @@
 // The token embedding: residual[row] = table[token of the row], dequantised.
 
-import "../common/metadata.ph"
+import "../common/constants.ph"
+import "../quant/constants.ph"
 import "../quant/layout.ph"
 import "../quant/shared_codebooks.ph"
 
@@ -11,7 +12,7 @@ const UNITS = ceil_div(WIDTH, FORMAT.COLUMNS)
 @launch(128)
 @grid(ROWS, ceil_div(UNITS, 4))
 kernel embed(
-  row_info: tensor<i32>[ROWS, 4],
+  row_info: tensor<i32>[ROWS, ROW_INFO_WORDS],
   table: tensor<u32>[_, UNITS, unit_words(FORMAT)],
   residual: tensor<f32>[ROWS, WIDTH],
 ) {

@@ -2,8 +2,7 @@
 // be queued already.
 
 import "../sampling/argmax_key.ph"
-
-const NO_TOKEN = 0xffffffff
+import "constants.ph"
 
 @launch(64)
 @grid(1)

@@ -8,7 +8,9 @@
 // Stream-K manner: their K chunks are laid end to end and dealt out evenly. The last warp to finish a strip adds up the
 // partial sums, in a fixed order.
 
+import "../quant/constants.ph"
 import "../quant/layout.ph"
+import "constants.ph"
 import "mainloops/mma.ph" as mma_mainloop
 import "mainloops/wgmma.ph" as wgmma_mainloop
 import "mainloops/work.ph"
@@ -21,8 +23,6 @@ param TILE_N
 param SPLIT_K = false
 
 const MAINLOOP = if chip.wgmma { wgmma_mainloop } else { mma_mainloop }
-const TILE_STRIPS = MAINLOOP.WARPS * MAINLOOP.STRIPS
-const TILE_M = TILE_STRIPS * STRIP
 const N_TILES = TILE_N / 8
 const THREADS = MAINLOOP.threads(TILE_N)
 const BLOCKS_PER_SM = MAINLOOP.blocks_per_sm(TILE_N)

@@ -1,5 +1,6 @@
 // The matrix of a projection: up to four parts, one below the other, each in a format of its own.
 
+import "../quant/constants.ph"
 import "../quant/layout.ph"
 
 param INPUTS

@@ -5,8 +5,10 @@
 // f16 in shared memory, so only a Hadamard rotation puts a barrier between the wait and the first product. Tensor cores
 // multiply, with a row of the batch in each column of the B operand, which makes the result batch-invariant.
 
+import "../quant/constants.ph"
 import "../quant/layout.ph"
 import "../quant/shared_codebooks.ph"
+import "constants.ph"
 import "hadamard.ph"
 import "loaders/async.ph" as async_loader
 import "loaders/bulk.ph" as bulk_loader
@@ -89,7 +91,7 @@ kernel matvec(
   matrix: Matrix,
   part_blocks: PartBlocks,
   epilogue: EPILOGUE.Epilogue,
-  queues: tensor<u64>[_, 16],
+  queues: tensor<u64>[_, QUEUE_WORDS],
   failed: tensor<u32>[1],
 ) {
   allow_next()
@@ -110,7 +112,7 @@ fn project_strips(
   strips: i32,
   epilogue: EPILOGUE.Epilogue,
   space: tensor<u32>[SPACE_WORDS],
-  queue: tensor<u64>[16],
+  queue: tensor<u64>[QUEUE_WORDS],
   failed: tensor<u32>[1],
 ) {
   const FORMAT = part.FORMAT

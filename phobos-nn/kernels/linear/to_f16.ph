@@ -4,10 +4,10 @@
 // its eight 16-byte chunks are swizzled, so the GEMM copies a tile to shared memory as it is.
 
 import "../quant/layout.ph"
+import "constants.ph"
 import "prologue.ph"
 
-// Enough for the widest unit of any format.
-const K_STEPS = ceil_div(INPUTS, 256) * 256 / K_STEP
+const K_STEPS = ceil_div(INPUTS, K_CHUNK) * K_CHUNK / K_STEP
 
 // A row of the input, and the rows of the result that it becomes.
 record RowMap { from: i32, to: any }

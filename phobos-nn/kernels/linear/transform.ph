@@ -1,14 +1,14 @@
 // A projection's prologue and Hadamard rotation as a kernel of its own, which writes the result out in f32.
 
+import "constants.ph"
 import "hadamard.ph"
 import "prologue.ph"
 
 // The signs come after the transform, and not before it.
 param INVERSE = false
 
-const WARPS = 4
 const PER_THREAD = 8
-const BLOCK_VALUES = 32 * WARPS * PER_THREAD
+const WARPS = TRANSFORM_VALUES / (32 * PER_THREAD)
 
 // Blocks past the row's end have no work. They occupy an SM so that later stages' blocks are spread evenly.
 @launch(32 * WARPS)
@@ -19,12 +19,12 @@ kernel transform(
   output: tensor<f32>[ROWS, if ADDS_BRANCH { 0 } else { INPUTS }],
 ) {
   allow_next()
-  if ctx.block.x * BLOCK_VALUES >= INPUTS {
+  if ctx.block.x * TRANSFORM_VALUES >= INPUTS {
     wait_for_previous()
     return
   }
   let row = ctx.block.y
-  let column = ctx.block.x * BLOCK_VALUES + ctx.thread * PER_THREAD
+  let column = ctx.block.x * TRANSFORM_VALUES + ctx.thread * PER_THREAD
   let source = source_column(column)
   let gains = read_gains(prologue, source, PER_THREAD)
   let sign = read_signs(signs, column, PER_THREAD)

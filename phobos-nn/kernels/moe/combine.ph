@@ -2,7 +2,7 @@
 //
 //   residual += sum over ranks of weight * result + sigmoid(shared gate) * shared result
 
-import "offload/cache.ph"
+import "constants.ph"
 import "sorted_rows.ph"
 import "top_k.ph"
 import "std/math.ph"
@@ -22,7 +22,7 @@ kernel experts_combine(
   sorted_rows: tensor<i32>[ROWS, TOP_K],
   topk_weights: tensor<f32>[ROWS, TOP_K],
   topk_ids: tensor<i32>[ROWS, TOP_K],
-  expert_map: tensor<i32>[if CACHED { EXPERTS } else { 0 }, 4],
+  expert_map: tensor<i32>[if CACHED { EXPERTS } else { 0 }, LOCATION_WORDS],
   scores: tensor<f32>[ROWS, SCORE_PITCH],
   shared_results: tensor<f32>[ROWS, if SHARED_WIDTH > 0 { WIDTH } else { 0 }],
   residual: tensor<f32>[ROWS, WIDTH],

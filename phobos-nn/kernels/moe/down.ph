@@ -5,8 +5,10 @@
 // A block owns a run of the residual's strips. `gate_up.ph` lets it start only once the router has ended. So before its
 // own wait it finds the top-k, fills its ring with those experts' weights, and multiplies by the shared expert.
 
+import "../linear/constants.ph"
 import "../linear/matrix.ph"
 import "../linear/multiply.ph"
+import "../quant/constants.ph"
 import "../quant/layout.ph"
 import "../quant/shared_codebooks.ph"
 import "decode_routing.ph"
@@ -62,7 +64,7 @@ kernel experts_down(
   experts: STORAGE.Experts,
   shared_expert: SharedExpert,
   residual: tensor<f32>[ROWS, OUTPUTS_A],
-  queues: tensor<u64>[_, 16],
+  queues: tensor<u64>[_, QUEUE_WORDS],
   failed: tensor<u32>[1],
 ) {
   let rows = if MAX_ROWS == 1 { 1 } else { ROWS }

@@ -3,8 +3,10 @@
 // Which weights it needs is known only once the router has ended. So every block then finds the top-k for itself, and
 // takes an equal run of the active experts' strips.
 
+import "../linear/constants.ph"
 import "../linear/matrix.ph"
 import "../linear/prologue.ph" as PROLOGUE
+import "../quant/constants.ph"
 import "../quant/layout.ph"
 import "../quant/shared_codebooks.ph"
 import "decode_routing.ph"
@@ -27,7 +29,7 @@ kernel experts_gate_up(
   scores: tensor<f32>[ROWS, SCORE_PITCH],
   experts: STORAGE.Experts,
   hidden: tensor<f32>[ROWS, TOP_K, if INTERLEAVED { OUTPUTS_A / 2 } else { 2 * OUTPUTS_A }],
-  queues: tensor<u64>[_, 16],
+  queues: tensor<u64>[_, QUEUE_WORDS],
   failed: tensor<u32>[1],
 ) {
   let codebooks = open_codebooks(FORMATS, ctx.warps)

@@ -1,11 +1,14 @@
 // A projection of the routed experts for many rows, as a grouped GEMM: each tile of sorted rows, by each TILE_M outputs
 // of its expert's matrix.
 
+import "../linear/constants.ph"
 import "../linear/mainloops/mma.ph" as mma_mainloop
 import "../linear/mainloops/wgmma_grouped.ph" as wgmma_mainloop
 import "../linear/mainloops/work.ph"
 import "../linear/matrix.ph"
+import "../quant/constants.ph"
 import "../quant/layout.ph"
+import "constants.ph"
 import "sorted_rows.ph"
 import "swiglu.ph"
 import "weights.ph"
@@ -15,8 +18,6 @@ param TILE_N
 param IS_GATE_UP
 
 const MAINLOOP = if chip.wgmma { wgmma_mainloop } else { mma_mainloop }
-const TILE_STRIPS = MAINLOOP.WARPS * MAINLOOP.STRIPS
-const TILE_M = TILE_STRIPS * STRIP
 const THREADS = MAINLOOP.threads(TILE_N)
 const BLOCKS_PER_SM = MAINLOOP.blocks_per_sm(TILE_N)
 const INTERLEAVED = OUTPUTS_B == 0
@@ -25,7 +26,7 @@ const INTERLEAVED = OUTPUTS_B == 0
 @launch(THREADS, BLOCKS_PER_SM)
 @dynshared
 kernel experts_gemm(
-  tiles: tensor<i32>[TILES, 4],
+  tiles: tensor<i32>[TILES, TILE_WORDS],
   activations: tensor<f16>[K_CHUNKS * K_CHUNK / K_STEP, SORTED_ROWS, K_STEP],
   scales: tensor<f32>[SORTED_ROWS],
   experts: STORAGE.Experts,
@@ -35,7 +36,7 @@ kernel experts_gemm(
 ) {
   allow_next()
   fn each_work_item(visit: fn) {
-    fn tile_of(item: i32) -> vec<i32, 4> { return load(tiles[min(item / m_tiles(TILE_M), TILES - 1)]) }
+    fn tile_of(item: i32) -> vec<i32, TILE_WORDS> { return load(tiles[min(item / m_tiles(TILE_M), TILES - 1)]) }
     wait_for_previous()
     var item = ctx.block.x
     var upcoming = tile_of(item)

@@ -11,6 +11,7 @@ import "../linear/loaders/loader.ph"
 import "../linear/matrix.ph"
 import "../linear/multiply.ph"
 import "../linear/prologue.ph" as PROLOGUE
+import "../quant/constants.ph"
 import "../quant/layout.ph"
 import "../quant/shared_codebooks.ph"
 import "decode_routing.ph"

@@ -1,17 +1,21 @@
 // A counting sort of the picks by expert, which also lists the tiles of the grouped GEMM: see `sorted_rows.ph`. It is
 // one block, with a thread for each expert.
 
-import "sorted_rows.ph"
+import "constants.ph"
 
 param TILE_N
 
-const THREADS = 512
+const THREADS = MAX_EXPERTS
 // The picks that a thread loads at once.
 const AT_ONCE = 8
 
 @launch(THREADS)
 @grid(1)
-kernel experts_sort(topk_ids: tensor<i32>[PICKS], sorted_rows: tensor<i32>[PICKS], tiles: tensor<i32>[TILES, 4]) {
+kernel experts_sort(
+  topk_ids: tensor<i32>[PICKS],
+  sorted_rows: tensor<i32>[PICKS],
+  tiles: tensor<i32>[TILES, TILE_WORDS],
+) {
   shared counts: tensor<i32>[THREADS]
   shared listed: tensor<i32>[1]
   fn each_pick(visit: fn) {
@@ -45,7 +49,7 @@ kernel experts_sort(topk_ids: tensor<i32>[PICKS], sorted_rows: tensor<i32>[PICKS
   }
   barrier()
 
-  for<unroll 1> tile in range(listed[0] + ctx.thread, TILES, THREADS) { store(tiles[tile], vec<i32, 4>(0)) }
+  for<unroll 1> tile in range(listed[0] + ctx.thread, TILES, THREADS) { store(tiles[tile], vec<i32, TILE_WORDS>(0)) }
   fn assign_row(pick: i32, expert: i32) { sorted_rows[pick] = atomic_add(counts[expert], 1) }
   each_pick(assign_row)
 }

@@ -1,9 +1,6 @@
 // How the grouped GEMM orders its rows. A pick is one row's choice of one expert, and each gets a sorted row. An
 // expert's sorted rows are contiguous, and are cut into tiles. A pick's result does not depend on its sorted row.
 
-// An expert's first sorted row is a multiple of this, the period of the activations' swizzle.
-const SORT_ALIGNMENT = 8
-
 // The columns of a line of `tiles`. The first tile that has no rows ends the list.
 const EXPERT = 0
 const FIRST_ROW = 1

@@ -1,15 +1,17 @@
 // Top-k routing of one row: the experts with the highest router scores, and of equal ones the lower. Their weights are
 // the softmax of their scores.
 
+import "constants.ph"
+
 param EXPERTS
 // At most one for each lane.
 param TOP_K
 // The width of the shared expert, if there is one.
 param SHARED_WIDTH = 0
 
-// A row's scores are padded to whole strips. The shared expert's gate starts the strip after them.
-const SHARED_GATE = ceil_div(EXPERTS, 16) * 16
-const SCORE_PITCH = if SHARED_WIDTH > 0 { SHARED_GATE + 16 } else { SHARED_GATE }
+const SCORE_PITCH = score_pitch(EXPERTS, SHARED_WIDTH > 0)
+// The column of the shared expert's gate, which follows the padded scores.
+const SHARED_GATE = score_pitch(EXPERTS, false)
 
 const PER_LOAD = if EXPERTS > 64 { 4 } else { ceil_div(EXPERTS, 32) }
 const PER_LANE = ceil_div(EXPERTS, 32 * PER_LOAD) * PER_LOAD

@@ -6,7 +6,7 @@
 // permuted to match, and it leaves a lane with two neighbouring outputs.
 //
 // A format is one file in `formats/`, with:
-//   COLUMNS     the columns of a unit, a multiple of 64
+//   COLUMNS     the columns of a unit, a multiple of 64 that divides MAX_UNIT_COLUMNS
 //   FILE_BYTES  the bytes that these take in one row of the model's file
 //   FIELDS      how many words a lane has to itself, shares with its neighbour, and shares with its row pair
 //   CODEBOOK    a file of `codebooks/`, or NO_CODEBOOK
@@ -18,7 +18,6 @@ import "codebooks/none.ph" as none
 import "shared_codebooks.ph"
 
 const NO_CODEBOOK = none
-const STRIP = 16
 const K_STEP = 64
 
 // Two rows of 16 weights, each of which is value * factor * 2^shift. values(row, j) gives columns 4j to 4j + 3, and

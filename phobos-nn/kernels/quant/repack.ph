@@ -1,6 +1,7 @@
 // Repacks rows from the layout of the model's file to that of `layout.ph`, a warp to a unit. The host has padded them
 // with zeros to whole strips and units.
 
+import "constants.ph"
 import "layout.ph"
 import "repack_unit.ph"
 

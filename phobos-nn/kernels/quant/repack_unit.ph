@@ -1,5 +1,6 @@
 // Repacks one unit from the layout of the model's file to that of `layout.ph`.
 
+import "constants.ph"
 import "layout.ph"
 
 // The words of shared memory that a thread needs. In memory a format can index its words at run time, which keeps its

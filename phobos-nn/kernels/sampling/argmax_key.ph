@@ -1,8 +1,9 @@
 // A logit and its token as one integer, so that an argmax is an integer `max`.
 
-// A warp takes a group of a row's logits.
-const PER_LANE = 8
-const GROUP = 32 * PER_LANE
+import "constants.ph"
+
+// The logits of a group that a lane takes.
+const PER_LANE = GROUP / 32
 
 // Orders tokens by logit, and equal logits by the lower id. A NaN has the largest key, so that it is noticed.
 fn argmax_key(logit: f32, token: i32) -> u64 {

@@ -2,6 +2,7 @@
 // gets each group's largest logit, for `sample.ph`.
 
 import "argmax_key.ph"
+import "constants.ph"
 
 const WARPS = 8
 

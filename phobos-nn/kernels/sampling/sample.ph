@@ -7,13 +7,7 @@
 // maximum is too low are never read, which under top-k leaves about k of them.
 
 import "argmax_key.ph"
-
-// The columns of `draws`.
-const TEMPERATURE = 0
-const TOP_K = 1
-const TOP_P = 2
-const MIN_P = 3
-const UNIFORM = 4
+import "constants.ph"
 
 // One thread to a bin.
 const BIN_BITS = 10
@@ -38,13 +32,13 @@ kernel sample(
   logits: tensor<f32>[ROWS, PITCH],
   vocabulary: i32,
   group_maxima: tensor<f32>[ROWS, GROUPS],
-  draws: tensor<f32>[_, 5],
+  draws: tensor<f32>[_, DRAW_WORDS],
   first_draw: i32,
   best: tensor<u64>[ROWS],
 ) {
   allow_next()
   let row = ctx.block.x
-  let draw = [draws[first_draw + row, column] for column in range(0, 5)]
+  let draw = [draws[first_draw + row, column] for column in range(0, DRAW_WORDS)]
   wait_for_previous()
   let likeliest = best[row]
   if draw[TEMPERATURE] == 0.0 || !is_finite(likeliest) { return }

@@ -40,7 +40,7 @@ pub(super) enum Place {
     Metadata(Range<usize>),
 }
 
-/// A kernel's arguments by name. Those that it does not have are ignored.
+/// A kernel's arguments by name, which must [match](Arguments::check) its parameters.
 #[derive(Clone)]
 pub(super) struct Arguments<T = Place> {
     pub tensors: Vec<(&'static str, T)>,

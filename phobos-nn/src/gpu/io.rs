@@ -5,19 +5,20 @@
 
 use std::collections::VecDeque;
 
-use phobos_ir::device::{Device, Launch, Memory as _, Region};
+use phobos_ir::device::{Device, Function as _, Launch, Memory as _, Region};
 
 use super::calls::Arguments;
 use super::kernels::{Kernels, Variant};
 use super::metadata::Metadata;
 use crate::backend::Batch;
+use crate::kernel_constants::io::{FETCH_THREADS, LINE_WORDS};
 use crate::{Error, Result};
 
-/// The words that a block of `fetch_metadata.ph` copies at once.
-const BLOCK_WORDS: usize = 1024;
+const FETCH_METADATA: &str = "io/fetch_metadata";
+const WRITE_TOKENS: &str = "io/write_tokens";
 
 pub(super) fn variants() -> [Variant; 2] {
-    ["io/fetch_metadata", "io/write_tokens"].map(Variant::of)
+    [FETCH_METADATA, WRITE_TOKENS].map(Variant::of)
 }
 
 /// What the I/O kernels keep on the device: the index of the next buffer, and from [`LAST_TOKENS_AT`] the last
@@ -54,20 +55,16 @@ impl<D: Device> PinnedIo<D> {
         })
     }
 
+    /// See [`Arguments::check`].
+    pub fn check_arguments(&self, kernels: &Kernels<D>) -> Result<()> {
+        let calls = [(FETCH_METADATA, self.fetch_arguments(1)), (WRITE_TOKENS, self.write_arguments(1, 1))];
+        calls.iter().try_for_each(|(file, it)| it.check(kernels.get(&Variant::of(file))?.contract(), None))
+    }
+
     /// The first launch of a pass of `rows`. It may be repeated.
     pub fn fetch_metadata(&self, kernels: &Kernels<D>, rows: usize) -> Result<Launch<D::Function>> {
-        let metadata = Metadata::new(rows);
-        (self
-            .arguments()
-            .tensor("host_metadata", self.host_metadata.region())
-            .tensor("metadata", self.metadata))
-        .scalar("row_info_at", metadata.row_info.start as i32 / 4)
-        .scalar("rows", rows as i32)
-        .scalar("length_at", metadata.length.start as i32 / 4)
-        .launch_on(
-            kernels.get(&Variant::of("io/fetch_metadata"))?,
-            Some(metadata.page_tables.div_ceil(BLOCK_WORDS)),
-        )
+        let blocks = Metadata::new(rows).page_tables.div_ceil(FETCH_THREADS * LINE_WORDS);
+        self.fetch_arguments(rows).launch_on(kernels.get(&Variant::of(FETCH_METADATA))?, Some(blocks))
     }
 
     /// The last launch of a pass of `rows`, whose head has so many `outputs`.
@@ -77,11 +74,23 @@ impl<D: Device> PinnedIo<D> {
         rows: usize,
         outputs: usize,
     ) -> Result<Launch<D::Function>> {
+        self.write_arguments(rows, outputs).launch(kernels.get(&Variant::of(WRITE_TOKENS))?)
+    }
+
+    fn fetch_arguments(&self, rows: usize) -> Arguments<Region> {
+        let Metadata { row_info, length, .. } = Metadata::new(rows);
+        (self.arguments().tensor("host_metadata", self.host_metadata.region()))
+            .tensor("metadata", self.metadata)
+            .scalar("row_info_at", (row_info.start / LINE_WORDS) as i32)
+            .scalar("rows", rows as i32)
+            .scalar("length_at", (length.start / LINE_WORDS) as i32)
+    }
+
+    fn write_arguments(&self, rows: usize, outputs: usize) -> Arguments<Region> {
         let Metadata { failed, best, .. } = Metadata::new(rows);
         (self.arguments().tensor("host_tokens", self.host_tokens.region()))
             .tensor("failed", Metadata::region(self.metadata, failed))
             .tensor("best", Metadata::region(self.metadata, best.start..best.start + 2 * outputs))
-            .launch(kernels.get(&Variant::of("io/write_tokens"))?)
     }
 
     fn arguments(&self) -> Arguments<Region> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
 
 use phobos_gguf::Format;
 use phobos_ir::device::Device;
@@ -61,13 +62,14 @@ impl Variant {
     }
 
     pub fn request(&self) -> Request {
-        let file = format!("{}.ph", self.file);
-        let request = match env::KERNEL_SOURCE_DIR.path() {
-            Some(folder) => Request::file(folder.join(file)),
-            None => SOURCES
-                .iter()
-                .fold(Request::file(file), |request, (name, text)| request.with_file(name, text)),
-        };
+        let folder = env::KERNEL_SOURCE_DIR.path();
+        let path = |name: &str| folder.as_deref().unwrap_or(Path::new("")).join(name);
+        // The host was built with these constants, so a folder of sources must not replace them.
+        let embedded = SOURCES.iter().filter(|(name, _)| folder.is_none() || name.ends_with("/constants.ph"));
+        let request = embedded
+            .fold(Request::file(path(&format!("{}.ph", self.file))), |request, (name, text)| {
+                request.with_file(&path(name).to_string_lossy(), text)
+            });
         let request = self.settings.iter().fold(request, |request, (name, value)| request.set(name, value));
         // The compiler takes these paths from the kernel's own folder.
         let root = "../".repeat(self.file.matches('/').count());

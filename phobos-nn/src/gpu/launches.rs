@@ -1,12 +1,13 @@
 //! Turns calls into launches, by the names of the kernels' parameters.
 
-use phobos_ir::device::{Device, Function, Launch, Region};
+use phobos_ir::device::{Device, DeviceInfo, Function, Launch, Region};
 use phobos_ir::{Argument, Contract, Dim, ParameterKind};
 
 use super::calls::{Arguments, Call, Calls, Grid, SyncPoint};
 use super::kernels::Kernels;
-use super::memory::Resident;
+use super::memory::{MIN_ROWS, Resident};
 use super::metadata::Metadata;
+use super::plan::Plan;
 use crate::{Error, Result};
 
 /// Launches in order, with the stage that each belongs to.
@@ -51,6 +52,53 @@ impl<F: Function> Launches<F> {
     }
 }
 
+/// Checks the arguments of every call that `plan` can make. A load does this once, so that passes need not.
+pub(super) fn check_arguments<D: Device>(plan: &Plan, kernels: &Kernels<D>, card: &DeviceInfo) -> Result<()> {
+    for calls in plan.samples(card.chip, card.multiprocessors as usize, MIN_ROWS) {
+        for call in &calls.made {
+            call.arguments.check(kernels.get(&call.variant)?.contract(), Some(&calls.metadata))?;
+        }
+    }
+    Ok(())
+}
+
+impl<T> Arguments<T> {
+    /// Fails unless the arguments and the kernel's parameters match one to one, by name and kind.
+    ///
+    /// A tensor may be left out if it is a section of `metadata`, or if the kernel's settings give it no elements.
+    /// Extents may be left to the tensors' sizes.
+    pub fn check(&self, contract: &Contract, metadata: Option<&Metadata>) -> Result<()> {
+        let fail = |fault: String| Err(Error::Internal(format!("kernel `{}` {fault}", contract.name)));
+        // Each with its kind, and whether it must be given.
+        let parameters = contract.parameters.iter().map(|parameter| match &parameter.kind {
+            ParameterKind::Tensor { dims, .. } | ParameterKind::Table { dims, .. } => {
+                let is_section = metadata.is_some_and(|it| it.section(&parameter.name).is_some());
+                (("tensor", &*parameter.name), !is_section && !dims.contains(&Dim::Fixed(0)))
+            }
+            _ => (("scalar", &*parameter.name), true),
+        });
+        let extents = contract.extents.iter().map(|extent| (("extent", &*extent.name), false));
+        let declared: Vec<_> = parameters.chain(extents).collect();
+        let given: Vec<_> = (self.tensors.iter().map(|&(name, _)| ("tensor", name)))
+            .chain(self.scalars.iter().map(|&(name, _)| ("scalar", name)))
+            .chain(self.extents.iter().map(|&(name, _)| ("extent", name)))
+            .collect();
+
+        for (index, argument @ (kind, name)) in given.iter().enumerate() {
+            if !declared.iter().any(|(parameter, _)| parameter == argument) {
+                return fail(format!("has no {kind} `{name}`"));
+            }
+            if given[..index].contains(argument) {
+                return fail(format!("was given the {kind} `{name}` twice"));
+            }
+        }
+        match declared.iter().find(|(parameter, is_needed)| *is_needed && !given.contains(parameter)) {
+            Some(((kind, name), _)) => fail(format!("was given no {kind} `{name}`")),
+            None => Ok(()),
+        }
+    }
+}
+
 impl Arguments<Region> {
     /// A launch outside any pass, on the kernel's own grid.
     pub fn launch<F: Function>(&self, function: &F) -> Result<Launch<F>> {
@@ -63,7 +111,7 @@ impl Arguments<Region> {
     }
 }
 
-/// A tensor that is not given has no memory, which the contract allows only if it has no elements.
+/// The arguments have passed [`Arguments::check`], so a tensor that is not given has no elements.
 fn bind<F: Function, T>(
     function: &F,
     arguments: &Arguments<T>,
@@ -108,4 +156,41 @@ fn shape(
 
 fn named<'a, T>(list: &'a [(&str, T)], name: &str) -> Option<&'a T> {
     list.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+}
+
+#[cfg(test)]
+mod tests {
+    use phobos_ir::{Chip, Request};
+
+    use super::*;
+
+    #[test]
+    fn arguments_must_match_the_kernels_parameters() {
+        let source = "kernel k(x: tensor<f32>[N], cache: tensor<f32>[_], unused: tensor<f32>[N, 0], \
+                      failed: tensor<u32>[1], scale: f32) {}";
+        let contract = Request::text("k.ph", source).lower(Chip::SM_75).unwrap().contract;
+        let metadata = Metadata::new(1);
+        let arguments = |tensors: &[&'static str]| {
+            tensors.iter().fold(Arguments::new(), |arguments, name| arguments.tensor(name, ()))
+        };
+        let right = || arguments(&["x", "cache"]).scalar("scale", 1.0f32);
+        for arguments in [right(), right().extent("N", 4).tensor("unused", ()).tensor("failed", ())] {
+            arguments.check(&contract, Some(&metadata)).unwrap();
+        }
+
+        for (arguments, metadata, fault) in [
+            (right().tensor("y", ()), Some(&metadata), "has no tensor `y`"),
+            (right().scalar("bias", 1.0f32), Some(&metadata), "has no scalar `bias`"),
+            (right().extent("M", 4), Some(&metadata), "has no extent `M`"),
+            (arguments(&["x", "cache", "scale"]), Some(&metadata), "has no tensor `scale`"),
+            (right().tensor("x", ()), Some(&metadata), "was given the tensor `x` twice"),
+            (arguments(&["x", "cache"]), Some(&metadata), "was given no scalar `scale`"),
+            // Its size is free, so the contract alone would take it as empty.
+            (arguments(&["x"]).scalar("scale", 1.0f32), Some(&metadata), "was given no tensor `cache`"),
+            (right(), None, "was given no tensor `failed`"),
+        ] {
+            let error = arguments.check(&contract, metadata).unwrap_err().to_string();
+            assert!(error.contains(&format!("kernel `k` {fault}")), "{error}");
+        }
+    }
 }

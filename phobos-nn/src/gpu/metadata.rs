@@ -1,22 +1,22 @@
 //! The batch metadata: the one buffer through which the host describes a pass to the kernels.
 //!
-//! `kernels/common/metadata.ph` is the other side. Where each section starts depends only on the number of rows, so
-//! a recorded pass can be replayed with other tokens, positions and pages.
+//! Where each section starts depends only on the number of rows, so a recorded pass can be replayed with other
+//! tokens, positions and pages.
 
 use std::ops::Range;
 
 use phobos_ir::device::Region;
 
-use super::states::CHUNK;
-use crate::backend::{Batch, PAGE, REVOCABLE_ROWS, STEADY_ROWS};
+use crate::backend::{Batch, PAGE, REVOCABLE_ROWS, Row, STEADY_ROWS};
+use crate::kernel_constants::common::{PAGE_OF_ROW, PAGE_TABLE, POSITION, ROW_INFO_WORDS, TOKEN};
+use crate::kernel_constants::delta_net::CHUNK;
+use crate::kernel_constants::io::LINE_WORDS;
+use crate::kernel_constants::sampling::{DRAW_WORDS, MIN_P, TEMPERATURE, TOP_K, TOP_P, UNIFORM};
 use crate::sampling::Draw;
 use crate::{Error, Result};
 
 /// The most rows of one pass that take the decode kernels of attention and delta nets.
 const MAX_DECODE_ROWS: usize = REVOCABLE_ROWS;
-
-/// The columns of `draws` in `sample.ph`.
-const DRAW_WORDS: usize = 5;
 
 /// All that a pass's launches depend on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -86,13 +86,12 @@ impl Metadata {
     pub fn new(rows: usize) -> Metadata {
         let mut end: usize = 0;
         let [failed, length, draws, best, row_info, wanted, states, spans, chunks, page_tables] =
-            [1, 1, DRAW_WORDS * rows, 2 * rows, 4 * rows, rows, 2 * rows, 2 * rows, 2 * rows, 0].map(
-                |words| {
-                    let start = end.next_multiple_of(4);
+            [1, 1, DRAW_WORDS * rows, 2 * rows, ROW_INFO_WORDS * rows, rows, 2 * rows, 2 * rows, 2 * rows, 0]
+                .map(|words| {
+                    let start = end.next_multiple_of(LINE_WORDS);
                     end = start + words;
                     start..end
-                },
-            );
+                });
         Metadata {
             failed,
             length,
@@ -143,10 +142,11 @@ impl Metadata {
                 Error::InvalidArgument("these sequences are too many and too long for one pass".into())
             })?
             .copy_from_slice(table);
-            for place in rows {
-                let page = table[place.position as usize / PAGE];
-                let line = [place.token, place.position, page, (end - self.page_tables) as u32];
-                words[self.row_info.start + 4 * row..][..4].copy_from_slice(&line);
+            for &Row { token, position, .. } in rows {
+                let info = &mut words[self.row_info.start + ROW_INFO_WORDS * row..];
+                (info[TOKEN], info[POSITION]) = (token, position);
+                info[PAGE_OF_ROW] = table[position as usize / PAGE];
+                info[PAGE_TABLE] = (end - self.page_tables) as u32;
                 row += 1;
             }
             end += table.len();
@@ -157,12 +157,13 @@ impl Metadata {
 
     pub fn set_draw(&self, words: &mut [u32], output: u32, draw: &Draw) {
         let &Draw { temperature, top_k, top_p, min_p, point } = draw;
-        let line = [temperature.to_bits(), top_k, top_p.to_bits(), min_p.to_bits(), point.to_bits()];
-        words[self.draws.start + DRAW_WORDS * output as usize..][..DRAW_WORDS].copy_from_slice(&line);
+        let line = &mut words[self.draws.start + DRAW_WORDS * output as usize..];
+        (line[TEMPERATURE], line[UNIFORM]) = (temperature.to_bits(), point.to_bits());
+        (line[TOP_K], line[TOP_P], line[MIN_P]) = (top_k, top_p.to_bits(), min_p.to_bits());
     }
 
     /// Has `fetch_metadata.ph` take a row's token from an output of the previous pass.
     pub fn set_fed(&self, words: &mut [u32], row: u32, output: u32) {
-        words[self.row_info.start + 4 * row as usize] = !output;
+        words[self.row_info.start + ROW_INFO_WORDS * row as usize + TOKEN] = !output;
     }
 }

@@ -123,6 +123,7 @@ impl<D: Device> Gpu<D> {
         kernels::require_room_to_compile()?;
         let load = || Kernels::load(&device, plan.variants(device.info().chip), options);
         let (kernels, persistent) = Persistent::load(&device, &plan, options, load)?;
+        launches::check_arguments(&plan, &kernels, device.info())?;
         let geometries =
             plan.parts.iter().map(|part| Geometry::new(part, &kernels)).collect::<Result<Vec<_>>>()?;
         let resident = Resident::allocate(&device, limit, &plan, &geometries, pages)?;
@@ -146,7 +147,8 @@ impl<D: Device> Gpu<D> {
             device,
         };
 
-        let Gpu { device, stream, kernels, resident, .. } = &gpu;
+        let Gpu { device, stream, kernels, resident, io, .. } = &gpu;
+        io.check_arguments(kernels)?;
         let scratch =
             resident.whole_scratch.part(0, geometries.iter().map(Geometry::chunk_bytes).max().unwrap_or(0));
         Uploader { device, stream, kernels, scratch }.upload(

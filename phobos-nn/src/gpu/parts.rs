@@ -3,9 +3,7 @@
 use phobos_gguf::Format;
 
 use crate::graph::Matrix;
-
-/// The rows of a strip of the resident layout. Every width must be a multiple of it.
-pub(super) const STRIP: usize = 16;
+use crate::kernel_constants::quant::STRIP;
 
 /// A matrix of the model, which may be reordered so that the two rows of a pair become neighbours.
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use phobos_ir::Chip;
 use super::calls::{Buffer, Calls, Place};
 use super::kernels::Variant;
 use super::metadata::Shape;
-use super::parts::{Part, Piece, STRIP};
+use super::parts::{Part, Piece};
 use super::scrub::scrubber;
 use super::stages::experts::ExpertLayer;
 use super::stages::head::Head;
@@ -22,6 +22,7 @@ use super::stages::{Stage, attention, delta_net, embed, experts, feed_forward, t
 use super::states::state_bytes;
 use super::weights;
 use crate::graph::{Graph, NodeId, Op, SegmentKind, WeightId};
+use crate::kernel_constants::quant::STRIP;
 use crate::layout::Scrub;
 use crate::{Error, Result};
 

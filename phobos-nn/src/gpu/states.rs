@@ -7,20 +7,23 @@ use phobos_cuda::Arena;
 use phobos_ir::device::{Device, Memory as _, Region};
 
 use super::metadata::{Metadata, Shape};
-use crate::backend::{Batch, STEADY_ROWS, SlotId, Span};
+use crate::backend::{Batch, SlotId, Span};
 use crate::graph::{DeltaShape, Graph};
+use crate::kernel_constants::delta_net::{
+    APPLIED, CHUNK, CONV, DECAYS, MAX_PENDING, RECURRENT, STATE_ALIGNMENT, STATE_FIELDS, UPDATES, conv_rows,
+    field_words,
+};
 use crate::{Memory, Result};
 
-/// The rows that `kernels/delta_net/chunks.ph` takes at once.
-pub(super) const CHUNK: usize = 32;
-
-/// The most rank-1 updates that a head may have pending.
-const MAX_PENDING: usize = 4 + STEADY_ROWS;
+/// The words in each field of a layer's state.
+fn field_sizes(shape: DeltaShape) -> [usize; STATE_FIELDS] {
+    std::array::from_fn(|field| {
+        field_words(field, shape.value_heads, shape.size, shape.channels(), shape.taps)
+    })
+}
 
 fn layer_bytes(shape: DeltaShape) -> usize {
-    let conv = STEADY_ROWS * shape.channels();
-    let updates = shape.value_heads * MAX_PENDING * (2 * shape.size + 1);
-    4 * (shape.state_values() + conv + updates + shape.value_heads).next_multiple_of(64)
+    4 * field_sizes(shape).iter().sum::<usize>().next_multiple_of(STATE_ALIGNMENT)
 }
 
 pub(super) fn state_bytes(graph: &Graph) -> usize {
@@ -33,17 +36,11 @@ pub(super) fn scrub_state(mut state: &mut [u8], layers: &[DeltaShape], length: u
     for &shape in layers {
         let Some(layer) = state.split_off_mut(..layer_bytes(shape)) else { break };
         let (mut words, _) = layer.as_chunks_mut::<4>();
-        let DeltaShape { value_heads: heads, size, taps, .. } = shape;
-        let conv_rows = taps - 1 + STEADY_ROWS;
-        let sizes = [
-            heads * size * size,
-            conv_rows * shape.channels(),
-            heads * MAX_PENDING * 2 * size,
-            heads * MAX_PENDING,
-            heads,
-        ];
+        let (DeltaShape { size, taps, .. }, conv_rows) = (shape, conv_rows(shape.taps));
+        let mut fields =
+            field_sizes(shape).map(|size| words.split_off_mut(..size).expect("a layer holds its fields"));
         let [recurrent, conv, updates, decays, applied] =
-            sizes.map(|size| words.split_off_mut(..size).expect("a layer holds its fields"));
+            [RECURRENT, CONV, UPDATES, DECAYS, APPLIED].map(|field| std::mem::take(&mut fields[field]));
         words.fill([0; 4]);
         // The ring's rows from this position on, all but the convolution's window.
         for position in length..length + conv_rows - length.min(taps - 1) {

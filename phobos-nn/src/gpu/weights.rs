@@ -9,8 +9,9 @@ use phobos_ir::{Dim, ParameterKind};
 
 use super::calls::Arguments;
 use super::kernels::{Kernels, Variant};
-use super::parts::{Part, STRIP};
+use super::parts::Part;
 use super::plan::Plan;
+use crate::kernel_constants::quant::STRIP;
 use crate::{Error, Progress, Result, Stage};
 
 /// Rows travel in chunks of about this size, in the file's layout, and a kernel repacks each.
@@ -106,8 +107,9 @@ impl<D: Device> Uploader<'_, D> {
                 })?;
                 let packed = region.part(first * geometry.strip_bytes, strips * geometry.strip_bytes);
                 let arguments = Arguments::new().tensor("file", file).tensor("packed", packed);
-                self.device
-                    .launch(self.stream, &arguments.extent("UNITS", geometry.units).launch(repack)?)?;
+                let arguments = arguments.extent("UNITS", geometry.units);
+                arguments.check(repack.contract(), None)?;
+                self.device.launch(self.stream, &arguments.launch(repack)?)?;
                 done += packed.bytes() as u64;
                 progress(Progress { stage: Stage::LoadingWeights, done, total })?;
             }

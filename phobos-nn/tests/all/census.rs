@@ -240,7 +240,8 @@ impl Census {
                 }
             }
             // Being imported proves nothing of a module with code, since a kernel may import several and choose one.
-            let has_code = text.lines().any(|line| line.starts_with("fn ")) && !is_format(file);
+            let has_functions = text.lines().any(|line| line.starts_with("fn "));
+            let has_code = has_functions && !is_format(file) && !file.ends_with("/constants.ph");
             if !if has_code { &self.running } else { &self.imported }.contains(file) {
                 missing.push(format!("{file} has no part in any kernel that is launched"));
             }

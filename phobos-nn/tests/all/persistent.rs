@@ -61,7 +61,7 @@ fn a_wait_that_expires_fails_the_pass_and_ends() {
         wait_for_previous()
         while hangs && ctx.block.x == 0 && load<relaxed>(failed[0]) == 0 {}
     }";
-    let request = Request::text("persistent.ph", include_str!("../../kernels/common/persistent.ph"))
+    let request = Request::file(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/common/persistent.ph"))
         .set("MAX_POLLS", 1000)
         .stages([Request::text("stuck.ph", stuck)]);
     let device = Simulator::new(Chip::SM_75);

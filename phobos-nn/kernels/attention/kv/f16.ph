@@ -1,5 +1,6 @@
 // Keys and values in f16.
 
+import "../../common/constants.ph"
 import "../layer.ph"
 
 const LINES = PAGE

@@ -1,5 +1,6 @@
 // Keys and values as bytes, with an f16 scale for each 32. A K or V block has all its codes and then its scales.
 
+import "../../common/constants.ph"
 import "../layer.ph"
 import "std/math.ph"
 

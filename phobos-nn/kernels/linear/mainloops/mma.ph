@@ -2,15 +2,16 @@
 
 import "../../quant/layout.ph"
 import "../../quant/shared_codebooks.ph"
+import "../constants.ph"
 import "../matrix.ph"
 import "work.ph"
 
 const WARPS = 4
-const STRIPS = 2
+const STRIPS = TILE_STRIPS / WARPS
 const THREADS = 32 * WARPS
 
 fn threads(tile_n: int) -> int { return THREADS }
-fn blocks_per_sm(tile_n: int) -> int { return 2 }
+fn blocks_per_sm(tile_n: int) -> int { return gemm_blocks_per_sm(false, tile_n) }
 
 const DEPTH = if chip.async_copy { 4 } else { 2 }
 

@@ -4,17 +4,16 @@
 import "../../common/pipeline.ph"
 import "../../quant/layout.ph"
 import "../../quant/shared_codebooks.ph"
+import "../constants.ph"
 import "../matrix.ph"
 import "work.ph"
 
-const WARPS = 8
-const STRIPS = 1
+const WARPS = TILE_STRIPS
 
-// A large tile's accumulators need the registers that the producer's warpgroup gives up. Two blocks of small ones share
-// an SM.
-fn is_large(tile_n: int) -> bool { return tile_n > 32 }
+fn blocks_per_sm(tile_n: int) -> int { return gemm_blocks_per_sm(true, tile_n) }
+// A large tile's accumulators need the registers that the producer's warpgroup gives up.
+fn is_large(tile_n: int) -> bool { return blocks_per_sm(tile_n) == 1 }
 fn threads(tile_n: int) -> int { return 32 * (WARPS + if is_large(tile_n) { 4 } else { 1 }) }
-fn blocks_per_sm(tile_n: int) -> int { return if is_large(tile_n) { 1 } else { 2 } }
 
 const RING_BYTES = 128 * 1024
 const MAX_DEPTH = 16

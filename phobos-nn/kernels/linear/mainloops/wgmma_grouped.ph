@@ -4,11 +4,11 @@
 import "../../common/pipeline.ph"
 import "../../quant/layout.ph"
 import "../../quant/shared_codebooks.ph"
+import "../constants.ph"
 import "../matrix.ph"
 import "work.ph"
 
-const WARPS = 8
-const STRIPS = 1
+const WARPS = TILE_STRIPS
 const BLOCKS_PER_SM = 2
 
 fn threads(tile_n: int) -> int { return 32 * (WARPS + 1) }

@@ -1,5 +1,4 @@
 // The interface of a GEMM mainloop. Each of the other files here has:
-//   WARPS, STRIPS             the consumer warps, and the strips of a tile that each takes
 //   threads(tile_n), blocks_per_sm(tile_n)
 //   run(tile_n, activations, each_work_item, epilogue, failed)
 //
@@ -8,10 +7,9 @@
 // its first loads of weights.
 
 import "../../quant/layout.ph"
+import "../constants.ph"
 import "../matrix.ph"
 
-// Split-K deals out columns in chunks, which hold whole units of any format.
-const K_CHUNK = 256
 const K_CHUNKS = ceil_div(INPUTS, K_CHUNK)
 
 // K chunks `from` up to `to` of one tile. Only the tile's first `rows` rows matter, and the epilogue may get sums for

@@ -3,6 +3,7 @@
 // run the cache hits without the host.
 
 import "../../linear/prologue.ph"
+import "../constants.ph"
 import "../top_k.ph"
 import "cache.ph"
 
@@ -17,8 +18,8 @@ record HostInputs { inputs: tensor<f32>[ROWS, INPUTS], picks: tensor<i32>[ROWS, 
 kernel experts_ask(
   prologue: Prologue,
   scores: tensor<f32>[ROWS, SCORE_PITCH],
-  host_map: tensor<i32>[EXPERTS, 4],
-  expert_map: tensor<i32>[EXPERTS, 4],
+  host_map: tensor<i32>[EXPERTS, LOCATION_WORDS],
+  expert_map: tensor<i32>[EXPERTS, LOCATION_WORDS],
   topk_ids: tensor<i32>[ROWS, TOP_K],
   topk_weights: tensor<f32>[ROWS, TOP_K],
   // Decode adds the hits to the residual before the other experts have read it, so they read this copy.
@@ -28,7 +29,7 @@ kernel experts_ask(
   allow_next()
   let row = ctx.block.x
   // This copy crosses PCIe while the router runs.
-  shared fetched: tensor<i32>[EXPERTS, 4]
+  shared fetched: tensor<i32>[EXPERTS, LOCATION_WORDS]
   if row == 0 { copy_map(fetched, host_map) }
   wait_for_previous()
   if row == 0 { copy_map(expert_map, fetched) }

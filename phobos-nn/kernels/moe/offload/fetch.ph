@@ -3,8 +3,9 @@
 // A block takes a strip at a time. PCIe needs long reads and a format's `repack` reads single bytes, so the strip is
 // first copied whole to the block's own staging area. While it repacks, other blocks keep the link busy.
 
-import "../../quant/layout.ph"
+import "../../quant/constants.ph"
 import "../../quant/repack_unit.ph"
+import "../constants.ph"
 import "cache.ph"
 
 param WIDTH
@@ -31,9 +32,6 @@ const EXPERT_BYTES = DOWN_AT + WIDTH * DOWN_ROW_BYTES
 
 const STRIPS = (2 * HIDDEN + WIDTH) / STRIP
 const SCRATCH_WORDS = max([scratch_words(GATE_FORMAT), scratch_words(UP_FORMAT), scratch_words(DOWN_FORMAT)])
-
-// A line of `copies` is the expert's new location, but for this column, which is its index in `mirror`.
-const SOURCE = IS_CACHED
 
 // Copies `rows` rows, and pads each to `pitch` bytes with zeros.
 fn copy_rows(to: tensor<u8>[_], from: tensor<u8>[_], rows: int, row_bytes: int, pitch: int) {
@@ -64,12 +62,12 @@ fn copy_rows(to: tensor<u8>[_], from: tensor<u8>[_], rows: int, row_bytes: int, 
 kernel experts_fetch(
   mirror: tensor<u32>[_, EXPERT_BYTES / 4],
   // In pinned host memory. The first line starts with how many lines follow.
-  copies: tensor<i32>[_, 4],
+  copies: tensor<i32>[_, LOCATION_WORDS],
   slabs: table<u32>[MAX_SLABS],
   staging: tensor<u32>[_, STAGING_WORDS],
   // The expert map for the kernels that follow, which is copied to the device.
-  host_map: tensor<i32>[EXPERTS, 4],
-  expert_map: tensor<i32>[EXPERTS, 4],
+  host_map: tensor<i32>[EXPERTS, LOCATION_WORDS],
+  expert_map: tensor<i32>[EXPERTS, LOCATION_WORDS],
 ) {
   shared scratch: tensor<u32>[THREADS, SCRATCH_WORDS]
   let staged = staging[ctx.block.x, 0] as tensor<u8>[4 * STAGING_WORDS]

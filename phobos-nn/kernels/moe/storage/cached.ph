@@ -1,14 +1,14 @@
 // Some of a layer's experts are in slots of the expert cache, and `expert_map` says where.
 
 import "../../linear/matrix.ph"
-import "../../quant/layout.ph"
+import "../constants.ph"
 import "../offload/cache.ph"
 
 param EXPERTS
 // Whether the matrix is the expert's down projection.
 param IS_DOWN = false
 
-record Experts { slabs: table<u32>[MAX_SLABS], expert_map: tensor<i32>[EXPERTS, 4] }
+record Experts { slabs: table<u32>[MAX_SLABS], expert_map: tensor<i32>[EXPERTS, LOCATION_WORDS] }
 
 fn holds(experts: Experts, expert: i32) -> bool { return experts.expert_map[expert, IS_CACHED] != 0 }
 

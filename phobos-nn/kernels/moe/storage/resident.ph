@@ -1,6 +1,7 @@
 // All of a layer's experts are on the device, one after another.
 
 import "../../linear/matrix.ph"
+import "../../quant/constants.ph"
 import "../../quant/layout.ph"
 
 param EXPERTS

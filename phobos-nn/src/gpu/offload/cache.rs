@@ -8,16 +8,15 @@ use phobos_ir::device::{Device, DeviceError, Memory as _, Region};
 use super::directory::{Directory, Key};
 use crate::Result;
 use crate::gpu::memory::RESERVE_BYTES;
+use crate::kernel_constants::moe::{DOWN, GATE_UP, IS_CACHED, LOCATION_WORDS, MAX_SLABS, SLAB};
 
-/// As `kernels/moe/offload/cache.ph` has it.
-pub(super) const MAX_SLABS: usize = 1024;
 const SLAB_BYTES: usize = 64 << 20;
 /// A small model still has this many slabs, so that its cache can shrink by steps.
 const MIN_SLABS: usize = 16;
 
 /// A line of an expert map: whether the device holds the expert, its slab, and the words of that at which its two
 /// projections start.
-pub(in crate::gpu) type Location = [u32; 4];
+pub(in crate::gpu) type Location = [u32; LOCATION_WORDS];
 
 pub(super) struct Cache<D: Device> {
     pub directory: Directory,
@@ -74,8 +73,11 @@ impl<D: Device> Cache<D> {
     /// Of an expert of `layer`, if it were in `slot`.
     pub fn location(&self, slot: usize, layer: usize) -> Location {
         let start = slot % self.slab_slots * self.slot_bytes;
-        [1, slot / self.slab_slots, start / 4, (start + self.gate_up_bytes[layer]) / 4]
-            .map(|word| word as u32)
+        let mut location = Location::default();
+        (location[IS_CACHED], location[SLAB]) = (1, (slot / self.slab_slots) as u32);
+        location[GATE_UP] = (start / 4) as u32;
+        location[DOWN] = ((start + self.gate_up_bytes[layer]) / 4) as u32;
+        location
     }
 
     /// Only notes the change. The device must not be about to read the maps.

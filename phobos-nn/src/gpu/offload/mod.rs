@@ -16,8 +16,8 @@ use phobos_ir::device::{Device, Launch, Memory as _};
 use phobos_ir::env;
 
 use self::balance::Costs;
+use self::cache::Cache;
 pub(super) use self::cache::Location;
-use self::cache::{Cache, MAX_SLABS};
 pub(super) use self::layer::OffloadPass;
 use self::layer::{Lists, PassStats, Timed};
 use self::mirror::Mirror;
@@ -28,6 +28,7 @@ use super::stages::experts::ExpertLayer;
 use super::weights::Geometry;
 use crate::backend::TENDING_PERIOD;
 use crate::cpu::Cores;
+use crate::kernel_constants::moe::{MAX_SLABS, SOURCE};
 use crate::{ExpertCache, LoadOptions, Result};
 
 /// An allocation may take this much more than it asks for.
@@ -237,7 +238,7 @@ impl<D: Device> Offload<D> {
         for (nth, (expert, slot)) in copies.enumerate() {
             round_map[expert] = self.cache.location(slot, layer);
             lines[1 + nth] = round_map[expert];
-            lines[1 + nth][0] = self.mirror.offer(layer, expert, nth) as u32;
+            lines[1 + nth][SOURCE] = self.mirror.offer(layer, expert, nth) as u32;
             lines[0][0] += 1;
             if stays {
                 self.cache.assign(slot, Some(layer * round_map.len() + expert));

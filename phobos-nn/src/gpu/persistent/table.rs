@@ -3,9 +3,7 @@
 use phobos_ir::device::{Function, Launch, Region};
 use phobos_ir::{Argument, Scalar};
 
-/// The words of a stage's entry, and those of its header.
-const ENTRY: usize = 48;
-const HEADER: usize = 4;
+use crate::kernel_constants::common::{ENTRY, HEADER};
 
 /// An entry for each stage.
 #[derive(Clone, PartialEq, Eq, Hash)]

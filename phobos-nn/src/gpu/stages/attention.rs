@@ -9,16 +9,15 @@ use crate::backend::{PAGE, STEADY_ROWS};
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
 use crate::gpu::kernels::Variant;
 use crate::gpu::metadata::Shape;
-use crate::gpu::parts::{Pairs, STRIP};
+use crate::gpu::parts::Pairs;
 use crate::gpu::plan::{Fuser, unfusable};
 use crate::graph::{Graph, Heads, KvType, NodeId, Op, Pairing, Rope};
+use crate::kernel_constants::attention::{MAX_PACKED_HEADS, MAX_SPLITS};
+use crate::kernel_constants::quant::STRIP;
 
 const MAX_HEAD_SIZE: usize = 256;
-/// The most query heads of a GQA group in a task of `attention/decode.ph`.
-const MAX_PACKED_HEADS: usize = 8;
-/// The limits on the number of splits of a long context, in split-KV decode.
+/// Of a long context, in split-KV decode.
 const MIN_SPLITS: usize = 2;
-const MAX_SPLITS: usize = 32;
 /// Among many rows, a split has at least this many rounds for each task that an SM gets without splitting.
 const ROUNDS_PER_WAVE: usize = 8;
 
@@ -155,8 +154,11 @@ impl Attention {
     }
 
     fn arguments(&self) -> Arguments {
-        (self.qkv.clone().tensor("cache", Place::Cache(self.layer)))
-            .tensor("output", MIXER_OUTPUT.rows(self.heads.query_width()))
+        self.qkv.clone().tensor("cache", Place::Cache(self.layer))
+    }
+
+    fn output(&self) -> Place {
+        MIXER_OUTPUT.rows(self.heads.query_width())
     }
 
     fn decode(&self, calls: &mut Calls) {
@@ -173,7 +175,8 @@ impl Attention {
         let arguments = (self.arguments().extent("SPLITS", splits).scalar("min_rounds", min_rounds as i32))
             .tensor("split_results", Place::Rows(Buffer("attention results"), splits * result_bytes))
             .tensor("split_lse", Buffer("attention lse").rows(splits * heads.query))
-            .tensor("arrived", Buffer("attention arrivals").rows(heads.query));
+            .tensor("arrived", Buffer("attention arrivals").rows(heads.query))
+            .tensor("output", self.output());
         // A single row leaves half of each SM to the stages beside it.
         let grid = Grid::Resident(multiprocessors * rows.min(2));
         calls.call("attend", self.variant("attention/decode"), rows, arguments, grid);
@@ -185,6 +188,7 @@ impl Attention {
         let arguments = self.arguments().tensor("queries", queries).scalar("first_row", decode_rows as i32);
         let grid = Grid::Blocks([rows - decode_rows, 1]);
         calls.call("attend", self.variant("attention/prepare"), rows, arguments.clone(), grid);
+        let arguments = arguments.tensor("output", self.output());
         // Blocks that get no Q tile leave at once.
         calls.call("attend", self.variant("attention/prefill"), rows, arguments, Grid::Resident(usize::MAX));
     }

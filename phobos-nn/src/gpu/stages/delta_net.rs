@@ -6,8 +6,8 @@ use crate::Result;
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
 use crate::gpu::kernels::Variant;
 use crate::gpu::plan::{Fuser, unfusable};
-use crate::gpu::states::CHUNK;
 use crate::graph::{DeltaShape, NodeId, Op};
+use crate::kernel_constants::delta_net::{CHUNK, CHUNK_MATRICES, ROW_FACTORS};
 
 const HEAD_SIZES: [usize; 3] = [32, 64, 128];
 /// The convolution's window lies in registers.
@@ -51,7 +51,6 @@ pub(in crate::gpu) fn fuse(fuser: &mut Fuser, node: NodeId) -> Result<Prologue> 
         .tensor("net.taps", fuser.constant(&by_tap.copied().collect::<Vec<_>>()))
         .tensor("net.rates", fuser.constant(&rates.collect::<Vec<_>>()))
         .tensor("net.gain", fuser.constant(&net.gain))
-        .tensor("output", MIXER_OUTPUT.rows(shape.value_width()))
         .scalar("net.epsilon", net.epsilon)
         .scalar("net.layer", layer as i32)
         .extent("LAYERS", graph.state_layers.len());
@@ -74,26 +73,28 @@ impl Delta {
 impl Stage for Delta {
     fn call(&self, calls: &mut Calls) {
         let (pass, heads) = (calls.shape, self.shape.value_heads);
+        let output = Arguments::new().tensor("output", MIXER_OUTPUT.rows(self.shape.value_width()));
         if pass.decode_rows > 0 {
-            let arguments = self.arguments.clone().extent("SEQUENCES", pass.decode_rows);
+            let arguments = self.arguments.clone().and(&output).extent("SEQUENCES", pass.decode_rows);
             let grid = Grid::Blocks([calls.multiprocessors.max(heads * pass.decode_rows), 1]);
             calls.call("delta", self.variant("delta_net/decode"), pass.decode_rows, arguments, grid);
         }
         if pass.prefills > 0 {
             let halves = |name, width: usize| Place::Rows(Buffer(name), width * size_of::<half::f16>());
-            let arguments = (self.arguments.clone().extent("SEQUENCES", pass.decode_rows + pass.prefills))
-                .extent("CHUNKS", pass.chunks)
-                .tensor("prepared.qkv", halves("delta qkv", self.shape.channels()))
-                .tensor("prepared.columns", halves("delta columns", heads * 2 * CHUNK))
-                .tensor("prepared.factors", Buffer("delta factors").rows(heads * 3));
+            let net = self.arguments.clone().extent("SEQUENCES", pass.decode_rows + pass.prefills);
+            let chunks = Arguments::new().extent("CHUNKS", pass.chunks);
+            let prepared = (Arguments::new()
+                .tensor("prepared.qkv", halves("delta qkv", self.shape.channels())))
+            .tensor("prepared.columns", halves("delta columns", heads * CHUNK_MATRICES * CHUNK))
+            .tensor("prepared.factors", Buffer("delta factors").rows(heads * ROW_FACTORS));
             let slice = SLICE.min(self.shape.size);
             let slices = Grid::Blocks([self.shape.value_width() / slice, pass.prefills]);
-            for (variant, grid) in [
-                (self.variant("delta_net/prefill_prepare"), Grid::Declared),
-                (self.variant("delta_net/prefill_scan").set("WIDTH", slice), slices),
-                (self.variant("delta_net/prefill_finish"), Grid::Declared),
+            for (variant, [first, second], grid) in [
+                (self.variant("delta_net/prefill_prepare"), [&chunks, &prepared], Grid::Declared),
+                (self.variant("delta_net/prefill_scan").set("WIDTH", slice), [&prepared, &output], slices),
+                (self.variant("delta_net/prefill_finish"), [&chunks, &output], Grid::Declared),
             ] {
-                calls.call("delta", variant, pass.rows, arguments.clone(), grid);
+                calls.call("delta", variant, pass.rows, net.clone().and(first).and(second), grid);
             }
         }
     }

@@ -10,13 +10,13 @@ use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
 use crate::gpu::kernels::Variant;
 use crate::gpu::plan::Fuser;
 use crate::graph::{NodeId, Op};
+use crate::kernel_constants::sampling::GROUP;
 
 /// Logits are computed for this many rows at a time.
 pub(in crate::gpu) const HEAD_ROWS: usize = 64;
 pub(in crate::gpu) const LOGITS: Buffer = Buffer("logits");
 /// The largest of each [`GROUP`] of logits.
 const GROUP_MAXIMA: Buffer = Buffer("group_maxima");
-const GROUP: usize = 256;
 /// The rows of the residual whose logits are wanted.
 const GATHERED: Buffer = Buffer("gathered");
 
@@ -75,20 +75,19 @@ impl Head {
 
     /// Samples a token from each row of logits, as these `outputs` of the pass, if tokens are wanted.
     pub fn choose(&self, calls: &mut Calls, outputs: Range<usize>, want: Want) {
+        if !matches!(want, Want::Greedy | Want::Sampled) {
+            return;
+        }
         let start = calls.metadata.best.start;
         let arguments = (Arguments::new().scalar("vocabulary", self.vocabulary as i32))
             .tensor("logits", LOGITS.rows(self.pitch()))
             .tensor("group_maxima", GROUP_MAXIMA.rows(self.pitch().div_ceil(GROUP)))
-            .tensor("draws", Place::Metadata(calls.metadata.draws.clone()))
-            .scalar("first_draw", outputs.start as i32)
             .tensor("best", Place::Metadata(start + 2 * outputs.start..start + 2 * outputs.end));
-        let kernels: &[&str] = match want {
-            Want::Greedy => &["sampling/greedy"],
-            Want::Sampled => &["sampling/greedy", "sampling/sample"],
-            Want::Logits | Want::Nothing => &[],
-        };
-        for kernel in kernels {
-            calls.call("head", Variant::of(kernel), outputs.len(), arguments.clone(), Grid::Declared);
+        calls.call("head", Variant::of("sampling/greedy"), outputs.len(), arguments.clone(), Grid::Declared);
+        if want == Want::Sampled {
+            let arguments = (arguments.tensor("draws", Place::Metadata(calls.metadata.draws.clone())))
+                .scalar("first_draw", outputs.start as i32);
+            calls.call("head", Variant::of("sampling/sample"), outputs.len(), arguments, Grid::Declared);
         }
     }
 

@@ -4,14 +4,16 @@ use phobos_gguf::Format;
 
 use super::Stage;
 pub(in crate::gpu) use super::prologue::Prologue;
-use super::tiling::{K_CHUNK, MAX_SPLIT_K_TILE, TILE_M, Tiling, blocks_per_sm, tile_sizes};
+use super::tiling::{MAX_SPLIT_K_TILE, Tiling, blocks_per_sm, tile_sizes};
 use super::transform::Transform;
 use crate::Result;
 use crate::backend::STEADY_ROWS;
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
 use crate::gpu::kernels::Variant;
-use crate::gpu::parts::{Part, Piece, STRIP};
+use crate::gpu::parts::{Part, Piece};
 use crate::gpu::plan::{Fuser, unfusable};
+use crate::kernel_constants::linear::{K_CHUNK, QUEUE_WORDS, TILE_M, TILE_STRIPS};
+use crate::kernel_constants::quant::STRIP;
 
 pub(in crate::gpu) const RESIDUAL: Buffer = Buffer("residual");
 /// What a projection of the residual gives.
@@ -137,7 +139,10 @@ pub(in crate::gpu) fn decode_blocks(calls: &Calls) -> usize {
 
 /// Where the producer warps of `kernels/linear/loaders/bulk.ph` queue.
 pub(in crate::gpu) fn queues(calls: &Calls) -> Place {
-    Place::Scratch(Buffer("queues"), 128 * decode_blocks(calls).max(PART_NAMES.len()))
+    Place::Scratch(
+        Buffer("queues"),
+        size_of::<[u64; QUEUE_WORDS]>() * decode_blocks(calls).max(PART_NAMES.len()),
+    )
 }
 
 impl Projection {
@@ -148,12 +153,12 @@ impl Projection {
             return Projection { prologue: Prologue::plain(ROTATED, self.prologue.width), ..self.clone() }
                 .call_on(calls, rows);
         }
-        let mut arguments = self.prologue.arguments().and(&self.epilogue.arguments);
+        let mut arguments = self.epilogue.arguments.clone();
         for (&(part, ..), [_, _, name, _]) in self.stack.parts.iter().zip(PART_NAMES) {
             arguments = arguments.tensor(name, Place::Part(part));
         }
         if rows <= STEADY_ROWS {
-            self.matvec(calls, rows, arguments)
+            self.matvec(calls, rows, arguments.and(&self.prologue.arguments()))
         } else {
             self.gemm(calls, rows, arguments)
         }
@@ -180,20 +185,21 @@ impl Projection {
         let resident = |size: usize| calls.multiprocessors * blocks_per_sm(chip, size);
         let split_sizes = tile_sizes(chip).iter().filter(|&&size| size <= MAX_SPLIT_K_TILE);
         let split_rows = split_sizes.map(|&size| 2 * resident(size) * size).max().unwrap_or(0);
-        let arguments = (arguments.tensor("scales", Buffer("scales").rows(1)))
-            .tensor("activations", activations(rows.next_multiple_of(tiling.tile_n)))
+        let converted = (Arguments::new().tensor("scales", Buffer("scales").rows(1)))
+            .tensor("activations", activations(rows.next_multiple_of(tiling.tile_n)));
+        let arguments = (arguments.and(&converted))
             .tensor(
                 "split_k.sums",
                 Place::Scratch(Buffer("split-K sums"), split_rows * TILE_M * size_of::<f32>()),
             )
             .tensor(
                 "split_k.arrived",
-                Place::Scratch(Buffer("split-K arrivals"), resident(0) * TILE_M / STRIP * 4),
+                Place::Scratch(Buffer("split-K arrivals"), resident(0) * TILE_STRIPS * size_of::<i32>()),
             )
             .scalar("split_k.tiles", tiling.split_tiles as i32)
             .scalar("split_k.blocks", tiling.split_blocks as i32);
         let to_f16 = self.prologue.configure(Variant::of("linear/to_f16"));
-        calls.call(self.name, to_f16, rows, arguments.clone(), Grid::Declared);
+        calls.call(self.name, to_f16, rows, self.prologue.arguments().and(&converted), Grid::Declared);
 
         let gemm = |size: usize| {
             let gemm = self.configure(Variant::of("linear/gemm").set("INPUTS", self.prologue.width));

@@ -47,7 +47,11 @@ impl Prologue {
     }
 
     pub fn arguments(&self) -> Arguments {
-        let values = self.buffer.rows(if self.gated { 2 * self.width } else { self.width });
+        self.arguments_for(self.buffer.rows(if self.gated { 2 * self.width } else { self.width }))
+    }
+
+    /// For an input whose rows are not those of the call.
+    pub fn arguments_for(&self, values: Place) -> Arguments {
         let mut arguments = Arguments::new().tensor("prologue.values", values);
         arguments.tensors.extend(self.hadamard.as_ref().map(|hadamard| ("signs", hadamard.signs.clone())));
         let branch_norm = self.branch.as_ref().map(|branch| &branch.norm);

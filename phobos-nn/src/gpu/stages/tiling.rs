@@ -2,10 +2,8 @@
 
 use phobos_ir::{Chip, Feature};
 
-/// The matrix rows in a tile.
-pub(in crate::gpu) const TILE_M: usize = 128;
-/// The columns that split-K deals out: the widest unit of any format.
-pub(in crate::gpu) const K_CHUNK: usize = 256;
+use crate::kernel_constants::linear::gemm_blocks_per_sm;
+
 /// With more rows in a tile, storing its partial sums costs more than split-K saves.
 pub(in crate::gpu) const MAX_SPLIT_K_TILE: usize = 128;
 const MAX_SPLITS: usize = 16;
@@ -23,9 +21,8 @@ pub(in crate::gpu) fn tile_sizes(chip: Chip) -> &'static [usize] {
     if chip.has(Feature::Wgmma) { &[32, 128, 256] } else { &[32, 64] }
 }
 
-/// As the files of `kernels/linear/mainloops/` have it.
 pub(in crate::gpu) fn blocks_per_sm(chip: Chip, tile_n: usize) -> usize {
-    if chip.has(Feature::Wgmma) && tile_n > 32 { 1 } else { 2 }
+    gemm_blocks_per_sm(chip.has(Feature::Wgmma), tile_n)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

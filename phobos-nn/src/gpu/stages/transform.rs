@@ -7,12 +7,10 @@ use super::prologue::Prologue;
 use crate::Result;
 use crate::gpu::calls::{Buffer, Calls, Grid, Place};
 use crate::gpu::kernels::Variant;
-use crate::gpu::parts::STRIP;
 use crate::gpu::plan::{Fuser, unfusable};
 use crate::graph::{Matrix, Rotation};
-
-/// The values that a block of `transform.ph` takes, and so the largest Hadamard transform.
-const BLOCK_VALUES: usize = 1024;
+use crate::kernel_constants::linear::TRANSFORM_VALUES;
+use crate::kernel_constants::quant::STRIP;
 
 /// A Hadamard rotation, as `hadamard.ph` takes it.
 #[derive(Clone)]
@@ -26,7 +24,7 @@ pub(in crate::gpu) struct Hadamard {
 impl Hadamard {
     pub fn new(fuser: &mut Fuser, rotation: &Rotation) -> Result<Hadamard> {
         let heads = rotation.regrouped.map(|shape| [shape.size, shape.key_heads]);
-        if rotation.block > BLOCK_VALUES || heads.is_some_and(|[size, _]| size % STRIP != 0) {
+        if rotation.block > TRANSFORM_VALUES || heads.is_some_and(|[size, _]| size % STRIP != 0) {
             return unfusable(format!("a Hadamard rotation in runs of {}", rotation.block));
         }
         Ok(Hadamard { size: rotation.block, heads, signs: fuser.constant(&rotation.signs) })
@@ -53,7 +51,7 @@ impl Transform {
         let width = self.prologue.width;
         let variant = self.prologue.configure(Variant::of("linear/transform")).set("INVERSE", self.inverse);
         let arguments = self.prologue.arguments().tensor("output", self.to.rows(width));
-        let blocks = width.div_ceil(BLOCK_VALUES).max(calls.multiprocessors.div_ceil(rows));
+        let blocks = width.div_ceil(TRANSFORM_VALUES).max(calls.multiprocessors.div_ceil(rows));
         calls.call("transform", variant, rows, arguments, Grid::Blocks([blocks, rows]));
     }
 }

@@ -12,21 +12,19 @@ use super::projection::{
     ACTIVATIONS, Epilogue, MIXER_OUTPUT, Projection, Stack, WIDE, decode_blocks, queues,
 };
 use super::prologue::Prologue;
-use super::tiling::{K_CHUNK, TILE_M};
 use crate::Result;
 use crate::backend::STEADY_ROWS;
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
 use crate::gpu::kernels::Variant;
 use crate::gpu::offload::SLABS;
-use crate::gpu::parts::{Part, Piece, STRIP};
+use crate::gpu::parts::{Part, Piece};
 use crate::gpu::plan::{Fuser, unfusable};
 use crate::graph::{Graph, NodeId, Op};
+use crate::kernel_constants::linear::{K_CHUNK, TILE_M};
+use crate::kernel_constants::moe::{MAX_EXPERTS, SORT_ALIGNMENT, TILE_WORDS, score_pitch};
 
-/// A block sorts with a thread for each expert, and decode keeps the picks of all its rows in shared memory.
-const MAX_EXPERTS: usize = 512;
+/// Decode keeps the picks of all its rows in shared memory.
 const MAX_TOP_K: usize = 16;
-/// As `kernels/moe/sorted_rows.ph` has it.
-const SORT_ALIGNMENT: usize = 8;
 /// The most sorted rows in a tile. One with fewer costs less.
 const TILE_N: usize = 64;
 
@@ -209,7 +207,7 @@ impl Experts {
     }
 
     fn scores(&self) -> Place {
-        SCORES.rows(self.count.next_multiple_of(STRIP) + STRIP * usize::from(self.shared.is_some()))
+        SCORES.rows(score_pitch(self.count, self.shared.is_some()))
     }
 
     /// The projection that gives the scores, and the shared expert's gate and up.
@@ -235,11 +233,13 @@ impl Experts {
         Variant::of(file).set("TOP_K", self.used).set("SHARED_WIDTH", self.shared_width())
     }
 
+    fn topk_ids(&self) -> Place {
+        Buffer("topk_ids").rows(self.used)
+    }
+
     fn routing(&self) -> Arguments {
-        (Arguments::new().tensor("scores", self.scores()))
-            .tensor("topk_ids", Buffer("topk_ids").rows(self.used))
+        (Arguments::new().tensor("scores", self.scores()).tensor("topk_ids", self.topk_ids()))
             .tensor("topk_weights", Buffer("topk_weights").rows(self.used))
-            .tensor("expert_map", offloaded::expert_map(self.count))
     }
 
     /// Few rows: each kernel reads once the experts that any of them picked.
@@ -247,11 +247,17 @@ impl Experts {
         let rows = calls.shape.rows;
         let grid = Grid::Blocks([decode_blocks(calls), 1]);
         let kernel = |file| self.with_top_k(file).set("MAX_ROWS", if rows == 1 { 1 } else { STEADY_ROWS });
-        let arguments = (input.arguments().tensor("scores", self.scores()))
+        let arguments = (Arguments::new().tensor("scores", self.scores()))
             .tensor("hidden", self.hidden.buffer.rows(self.used * self.hidden_values()))
             .tensor("queues", queues(calls));
         let gate_up = self.gate_up.configure(input.configure(kernel("moe/gate_up")));
-        calls.call("gate_up", gate_up, rows, self.gate_up.arguments().and(&arguments), grid);
+        calls.call(
+            "gate_up",
+            gate_up,
+            rows,
+            self.gate_up.arguments().and(&input.arguments()).and(&arguments),
+            grid,
+        );
 
         let mut down = self.down.configure(self.hidden.configure(kernel("moe/down")));
         let mut arguments = self.down.arguments().and(&arguments);
@@ -280,43 +286,48 @@ impl Experts {
         let activations =
             |buffer, width: usize| by_sorted_row(buffer, width.next_multiple_of(K_CHUNK) * size_of::<f16>());
         let hidden = by_sorted_row(self.hidden.buffer, self.hidden_values() * size_of::<f32>());
-        let arguments = (self.routing().extent("SORTED_ROWS", sorted_rows))
-            .tensor("sorted_rows", Buffer("sorted_rows").rows(self.used))
-            .tensor("tiles", Place::Scratch(Buffer("tiles"), tiles * size_of::<[i32; 4]>()))
-            .tensor("scales", by_sorted_row(Buffer("sorted scales"), size_of::<f32>()))
-            .tensor("hidden", hidden.clone())
-            .tensor("results", by_sorted_row(SORTED, self.input.width * size_of::<f16>()))
-            .tensor("shared_results", HIDDEN.rows(self.input.width))
-            .tensor("residual", self.residual());
+        let results = by_sorted_row(SORTED, self.input.width * size_of::<f16>());
+        let tile_list = Place::Scratch(Buffer("tiles"), tiles * size_of::<[i32; TILE_WORDS]>());
+        let order = Arguments::new().tensor("sorted_rows", Buffer("sorted_rows").rows(self.used));
+        let scales = (Arguments::new().extent("SORTED_ROWS", sorted_rows))
+            .tensor("scales", by_sorted_row(Buffer("sorted scales"), size_of::<f32>()));
 
-        let sort = Variant::of("moe/sort").set("TILE_N", TILE_N);
-        calls.call("route", sort, rows, arguments.clone(), Grid::Declared);
+        let arguments = order.clone().tensor("topk_ids", self.topk_ids()).tensor("tiles", tile_list.clone());
+        calls.call("route", Variant::of("moe/sort").set("TILE_N", TILE_N), rows, arguments, Grid::Declared);
 
         for is_gate_up in [true, false] {
             let (name, input, matrices, buffer) = match is_gate_up {
                 true => ("gate_up", &self.input, &self.gate_up, SORTED),
                 false => ("down", &self.hidden, &self.down, ACTIVATIONS),
             };
-            // The down projection's input is in sorted order already.
-            let own = match is_gate_up {
-                true => Arguments::new(),
-                false => {
-                    Arguments::new().extent("ROWS", sorted_rows).tensor("prologue.values", hidden.clone())
-                }
+            let (prologue, output) = match is_gate_up {
+                true => (input.arguments(), Arguments::new().tensor("hidden", hidden.clone())),
+                // The down projection's input is in sorted order already.
+                false => (
+                    input.arguments_for(hidden.clone()).extent("ROWS", sorted_rows),
+                    Arguments::new().tensor("results", results.clone()),
+                ),
             };
-            let arguments = (own.and(&input.arguments()).and(&matrices.arguments()).and(&arguments))
-                .tensor("activations", activations(buffer, input.width));
+            let converted = scales.clone().tensor("activations", activations(buffer, input.width));
             let permute = input.configure(Variant::of("moe/permute")).set("IS_SORTED", !is_gate_up);
             let permute = permute.set("PICKS_PER_ROW", if is_gate_up { self.used } else { 1 });
-            calls.call(name, permute, rows, arguments.clone(), Grid::Declared);
+            calls.call(name, permute, rows, prologue.and(&order).and(&converted), Grid::Declared);
 
             let gemm = Variant::of("moe/gemm").set("INPUTS", input.width).set("IS_GATE_UP", is_gate_up);
             let gemm = matrices.configure(gemm).set("TILE_N", TILE_N);
+            let arguments =
+                converted.and(&matrices.arguments()).and(&output).tensor("tiles", tile_list.clone());
             calls.call(name, gemm, rows, arguments, Grid::Resident(tiles * matrices.m_tiles()));
         }
 
+        let mut arguments = (self.routing().and(&order).and(&scales).tensor("results", results))
+            .tensor("residual", self.residual());
         if let Some(shared) = &self.shared {
             shared.down.call_on(calls, rows);
+            arguments = arguments.tensor("shared_results", HIDDEN.rows(self.input.width));
+        }
+        if self.offloaded.is_some() {
+            arguments = arguments.tensor("expert_map", offloaded::expert_map(self.count));
         }
         let combine =
             self.with_top_k("moe/combine").set("EXPERTS", self.count).set("WIDTH", self.input.width);

@@ -5,13 +5,12 @@ use crate::backend::STEADY_ROWS;
 use crate::gpu::calls::{Arguments, Buffer, Calls, Grid, Place, SyncPoint};
 use crate::gpu::kernels::Variant;
 use crate::gpu::offload::{COPIES, CPU_RESULTS, INPUTS, Location, MAP, MIRROR, PICKS, ROUND_MAP, SLABS};
-use crate::gpu::parts::{Part, STRIP};
+use crate::gpu::parts::Part;
 use crate::graph::Matrix;
+use crate::kernel_constants::quant::{MAX_UNIT_COLUMNS, STRIP};
 
 /// Enough to keep the bus busy while some of them repack.
 const FETCH_BLOCKS_PER_SM: usize = 4;
-/// The columns of every format's unit divide this.
-const WIDEST_UNIT: usize = 256;
 
 /// One layer's routed experts.
 #[derive(Clone)]
@@ -36,7 +35,8 @@ impl ExpertLayer {
     }
 
     fn staging_bytes(&self) -> usize {
-        let padded = |matrix: &Matrix| matrix.format().byte_len(matrix.cols().next_multiple_of(WIDEST_UNIT));
+        let padded =
+            |matrix: &Matrix| matrix.format().byte_len(matrix.cols().next_multiple_of(MAX_UNIT_COLUMNS));
         STRIP * self.matrices.iter().filter_map(padded).max().unwrap_or(0)
     }
 
@@ -93,6 +93,7 @@ impl Experts {
         let ask = self.input.configure(self.with_top_k("moe/offload/ask")).set("EXPERTS", self.count);
         let arguments = (self.input.arguments().and(&self.routing()))
             .tensor("host_map", Place::Pinned(MAP, offloaded.index))
+            .tensor("expert_map", expert_map(self.count))
             .tensor("residual_copy", Place::Scratch(copy.buffer, kept_bytes))
             .tensor("host.inputs", Place::Pinned(INPUTS, 0))
             .tensor("host.picks", Place::Pinned(PICKS, 0));
