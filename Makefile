@@ -41,7 +41,7 @@ run: llvm
 test: llvm ptxas
 	cargo test --workspace --no-fail-fast -- --nocapture $(TEST_FLAGS)
 	scripts/setup.sh clients
-	$(TOOLS)/pytest -q -rs -p no:cacheprovider examples/cli/tests/server
+	$(TOOLS)/pytest -q -rs -p no:cacheprovider examples/server/tests
 
 test-full:
 	model=$$($(MAKE) -s test-model) && PHOBOS_TEST_MODEL=$$model PHOBOS_TEST_SOAK_SECONDS=300 \
@@ -117,7 +117,7 @@ lint: llvm
 	scripts/windows.sh check
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
-	$(TOOLS)/mypy $$(git ls-files '*.py' ':!examples/cli/tests')
+	$(TOOLS)/mypy $$(git ls-files '*.py' ':!examples/*/tests/*')
 
 llvm:
 	@scripts/setup.sh llvm

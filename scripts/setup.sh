@@ -94,10 +94,10 @@ for part; do
     clients)
         pip_install clients pytest==9.2.0 openai==3.76.1 numpy gguf==0.19.0
         # The tests that need Node are skipped without it.
-        if command -v npm >/dev/null && ! cmp -s {examples/cli/tests/server,$TOOLS/node}/package-lock.json; then
-            say "installing with npm, into $TOOLS/node: examples/cli/tests/server/package.json"
+        if command -v npm >/dev/null && ! cmp -s {examples/server/tests,$TOOLS/node}/package-lock.json; then
+            say "installing with npm, into $TOOLS/node: examples/server/tests/package.json"
             rm -rf $TOOLS/node{,.part} && mkdir $TOOLS/node.part
-            cp examples/cli/tests/server/package{,-lock}.json $TOOLS/node.part
+            cp examples/server/tests/package{,-lock}.json $TOOLS/node.part
             (cd $TOOLS/node.part && npm ci --ignore-scripts --no-audit --no-fund --loglevel error >&2)
             mv $TOOLS/node{.part,}
         fi

@@ -2,32 +2,15 @@
 //! panics when a stream is closed.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::mpsc::Sender;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use phobos_ir::env;
 
-/// Writes a line to standard error.
+/// Writes a line to standard error, or to the server's dashboard while that has the screen.
 macro_rules! note {
-    ($($argument:tt)*) => { $crate::terminal::write_note(format_args!($($argument)*)) };
-}
-
-static DIVERSION: Mutex<Option<Sender<String>>> = Mutex::new(None);
-
-/// Sends notes to whatever has taken the screen over, or with `None` to standard error again.
-pub fn divert_notes(to: Option<Sender<String>>) {
-    *DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) = to;
-}
-
-pub fn write_note(line: std::fmt::Arguments<'_>) {
-    // There is nowhere left to report that either failed.
-    match &*DIVERSION.lock().unwrap_or_else(PoisonError::into_inner) {
-        Some(diversion) => _ = diversion.send(line.to_string()),
-        None => _ = writeln!(io::stderr(), "{line}"),
-    }
+    ($($argument:tt)*) => { phobos_server::write_note(format_args!($($argument)*)) };
 }
 
 /// The reader of standard output has all it wants, as `head` does. The command ends, and has not failed.

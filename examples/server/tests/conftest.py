@@ -13,7 +13,7 @@ import openai
 import pytest
 import scripted
 
-ROOT = Path(__file__).parents[4]
+ROOT = Path(__file__).parents[3]
 PHOBOS = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/phobos"
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 # It refuses every conversation, with a message that has what it was given.

@@ -14,7 +14,7 @@ use super::Server;
 use super::activity::Entry;
 use super::error::ApiError;
 use super::guard::Scope;
-use crate::options::With;
+use crate::with::With;
 
 pub enum Prompt {
     Chat(Vec<Message>),

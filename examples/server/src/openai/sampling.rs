@@ -6,8 +6,8 @@ use phobos_nn::{GenerateOptions, Model};
 use serde_json::Value;
 
 use super::{Field, Result, Scope, Server, new_id, unsupported};
-use crate::commands::serve::worker::{Job, Prompt};
-use crate::options::With;
+use crate::with::With;
+use crate::worker::{Job, Prompt};
 
 const MAX_CHOICES: usize = 128;
 const MAX_ALTERNATIVES: usize = 20;

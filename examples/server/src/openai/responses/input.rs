@@ -4,12 +4,12 @@ use axum::http::StatusCode;
 use phobos_nn::{Message, Role, ToolCall};
 use serde_json::{Value, json};
 
-use crate::commands::serve::body::{MAX_BODY_BYTES, too_large};
-use crate::commands::serve::error::ApiError;
-use crate::commands::serve::guard::Scope;
-use crate::commands::serve::openai::tools::{self, Tools};
-use crate::commands::serve::openai::{Field, Result, template};
-use crate::commands::serve::store::{Lru, Store};
+use crate::body::{MAX_BODY_BYTES, too_large};
+use crate::error::ApiError;
+use crate::guard::Scope;
+use crate::openai::tools::{self, Tools};
+use crate::openai::{Field, Result, template};
+use crate::store::{Lru, Store};
 
 /// What hosted tools have left in a conversation that began on OpenAI's servers. The answers say what came of them.
 const HOSTED_ITEMS: [&str; 6] = [

@@ -6,8 +6,8 @@ use phobos_nn::{GenerateOptions, Tool, ToolCall, ToolChoice};
 use serde_json::{Map, Value, json};
 
 use super::{Field, Result};
-use crate::commands::serve::body::replace_lone_surrogates;
-use crate::options::With;
+use crate::body::replace_lone_surrogates;
+use crate::with::With;
 
 /// The types of tool that OpenAI's own servers run. A date or `_preview` may follow.
 const HOSTED: [&str; 7] = [

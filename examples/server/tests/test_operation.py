@@ -77,7 +77,7 @@ def test_a_recording_of_the_first_release_replays(server, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(ROOT / "benches"), *sys.path])
     from agent.recording import Recording
 
-    requests = Recording.read(ROOT / "examples/cli/tests/server/recording-v1.jsonl").requests
+    requests = Recording.read(ROOT / "examples/server/tests/recording-v1.jsonl").requests
     assert len(requests) == 5 and len({request.path for request in requests}) == 3
     for request in requests:
         last = server.events(request.path, request.replayed(""))[-1]

@@ -4,10 +4,10 @@ use phobos_nn::{Model, ToolCall};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::commands::serve::json::{self, Extended};
-use crate::commands::serve::openai::tools::{self, Identity, Kind};
-use crate::commands::serve::openai::{logprobs_json, new_id};
-use crate::commands::serve::worker::Scored;
+use crate::json::{self, Extended};
+use crate::openai::tools::{self, Identity, Kind};
+use crate::openai::{logprobs_json, new_id};
+use crate::worker::Scored;
 
 pub enum Item {
     Text(Text),

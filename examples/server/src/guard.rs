@@ -1,22 +1,19 @@
 //! Who may talk to the server, and which requests may share what it keeps.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::ensure;
 use axum::Router;
 use axum::extract::{ConnectInfo, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use clap::builder::NonEmptyStringValueParser;
 use ring::digest::{Context, SHA256};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use super::error::ApiError;
-use crate::files;
+use crate::Access;
 
 /// Where a proxy names the client that it speaks for.
 const FORWARDING_HEADERS: [&str; 3] = ["x-forwarded-for", "x-real-ip", "forwarded"];
@@ -40,43 +37,23 @@ impl Scope {
     }
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Access")]
 pub struct Guard {
-    /// Require this bearer token, on all routes but /health; repeatable
-    #[arg(long, value_name = "KEY", env = "PHOBOS_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
-    api_key: Vec<String>,
-    /// Take more such tokens from this file, one to a line
-    #[arg(long, value_name = "FILE")]
-    api_key_file: Option<PathBuf>,
-    /// Let web pages from this origin, such as http://localhost:3000, or * for all, use the server; repeatable
-    #[arg(long, value_name = "ORIGIN")]
     cors: Vec<HeaderValue>,
-    /// On loopback, also answer to this Host, as a proxy may pass it on; repeatable
-    #[arg(long, value_name = "NAME")]
     allow_host: Vec<String>,
-    #[arg(skip)]
     is_on_loopback: bool,
     /// Digests, so that the time that a comparison takes says nothing of a key.
-    #[arg(skip)]
     keys: Vec<Scope>,
 }
 
 impl Guard {
-    /// Reads the keys, for a server that listens on `address`.
-    pub fn prepare(&mut self, address: SocketAddr) -> anyhow::Result<()> {
-        if let Some(path) = &self.api_key_file {
-            let (text, count) = (files::read_prompt(Some(path))?, self.api_key.len());
-            let keys = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-            self.api_key.extend(keys.map(String::from));
-            ensure!(self.api_key.len() > count, "{}: the file has no API key", path.display());
-        }
-        self.keys = self.api_key.iter().map(|key| Scope::default().narrowed(key)).collect();
-        self.is_on_loopback = address.ip().to_canonical().is_loopback();
-        if !self.is_on_loopback && self.keys.is_empty() {
+    /// For a server that listens on `address`.
+    pub fn new(access: &Access, address: SocketAddr) -> Guard {
+        let keys = Vec::from_iter(access.api_keys.iter().map(|key| Scope::default().narrowed(key)));
+        let is_on_loopback = address.ip().to_canonical().is_loopback();
+        if !is_on_loopback && keys.is_empty() {
             log::warn!("anyone who can reach {address} may use the model: --api-key prevents that");
         }
-        Ok(())
+        Guard { cors: access.origins.clone(), allow_host: access.hosts.clone(), is_on_loopback, keys }
     }
 
     /// Requests that pass have their [`Scope`] as an extension.

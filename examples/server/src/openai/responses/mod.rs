@@ -19,9 +19,9 @@ use super::{
     Dialect, Events, Field, Result, Scope, Server, constraint, finish_reason, logprobs_json, new_id,
     sampling, template, timings, unix_time,
 };
-use crate::commands::serve::json::{self, Extended, Lazy};
-use crate::commands::serve::worker::{Job, Prompt, Scored, Tokens, Update};
-use crate::options::With;
+use crate::json::{self, Extended, Lazy};
+use crate::with::With;
+use crate::worker::{Job, Prompt, Scored, Tokens, Update};
 
 /// The settings that a response repeats.
 const ECHOED: [&str; 11] = [

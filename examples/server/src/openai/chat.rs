@@ -12,9 +12,9 @@ use super::{
     Dialect, Envelope, Events, Field, Result, Scope, Server, constraint, finish_reason, logprobs_json,
     sampling, template,
 };
-use crate::commands::serve::json::{self, Extended};
-use crate::commands::serve::worker::{Job, Prompt, Scored, Tokens, Update};
-use crate::options::With;
+use crate::json::{self, Extended};
+use crate::with::With;
+use crate::worker::{Job, Prompt, Scored, Tokens, Update};
 
 const CHUNK: &str = "chat.completion.chunk";
 

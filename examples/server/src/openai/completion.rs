@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use super::{
     Dialect, Envelope, Events, Field, Result, Scope, Server, constraint, finish_reason, finite, sampling,
 };
-use crate::commands::serve::json::{self, Extended, Lazy};
-use crate::commands::serve::worker::{Job, Prompt, Scored, Tokens, Update};
-use crate::options::With;
+use crate::json::{self, Extended, Lazy};
+use crate::with::With;
+use crate::worker::{Job, Prompt, Scored, Tokens, Update};
 
 const OBJECT: &str = "text_completion";
 const MAX_PROMPTS: usize = 128;

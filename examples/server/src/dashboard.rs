@@ -20,7 +20,7 @@ use ratatui::{DefaultTerminal, Frame};
 use super::Server;
 use super::activity::{Live, Snapshot};
 use super::worker::Tokens;
-use crate::terminal;
+use crate::notes;
 
 const REDRAW: Duration = Duration::from_millis(200);
 const SAMPLE: Duration = Duration::from_secs(1);
@@ -34,12 +34,12 @@ pub struct Dashboard(Option<JoinHandle<()>>);
 
 impl Dashboard {
     pub fn show(server: Arc<Server>, address: SocketAddr) -> Result<Dashboard> {
-        let (mut screen, (sender, notes)) = (ratatui::try_init()?, mpsc::channel());
-        terminal::divert_notes(Some(sender));
+        let (mut screen, (sender, diverted)) = (ratatui::try_init()?, mpsc::channel());
+        notes::divert(Some(sender));
         let mut view = View { server, address, rates: VecDeque::new(), log: VecDeque::new() };
         Ok(Dashboard(Some(thread::spawn(move || {
-            let result = view.run(&mut screen, &notes);
-            terminal::divert_notes(None);
+            let result = view.run(&mut screen, &diverted);
+            notes::divert(None);
             // On a terminal that has gone, showing the cursor fails, and dropping the screen would then panic.
             _ = ratatui::try_restore().and_then(|()| screen.show_cursor());
             std::mem::forget(screen);
@@ -52,7 +52,7 @@ impl Dashboard {
 
 impl Drop for Dashboard {
     fn drop(&mut self) {
-        terminal::divert_notes(None);
+        notes::divert(None);
         _ = self.0.take().map(JoinHandle::join);
     }
 }

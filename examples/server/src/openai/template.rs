@@ -3,7 +3,7 @@
 use phobos_nn::{GenerateOptions, Role};
 
 use super::{Field, Result};
-use crate::options::With;
+use crate::with::With;
 
 pub fn role(field: &Field) -> Result<Role> {
     Ok(match field.required()? {
