@@ -51,7 +51,7 @@ test-full:
 test-browser: llvm
 	cargo test --workspace --test cli --no-run
 	scripts/setup.sh browser
-	$(TOOLS)/pytest -q -rs -p no:cacheprovider examples/cli/tests/browser
+	$(TOOLS)/pytest -q -rs -p no:cacheprovider examples/visualizer/tests
 
 test-downstream: dist
 	scripts/setup.sh cmake

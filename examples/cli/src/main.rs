@@ -1,4 +1,4 @@
-//! The `phobos` command. It is also the largest example of the libraries, whose public API is all it uses.
+//! The `phobos` command: flags, and dispatch to the libraries, `phobos-server` and `phobos-visualizer`.
 
 #[macro_use]
 mod terminal;

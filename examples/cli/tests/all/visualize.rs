@@ -1,4 +1,4 @@
-//! What `phobos visualize` puts in a page. `tests/browser` checks how it is shown.
+//! What `phobos visualize` puts in a page. `examples/visualizer/tests` checks how it is shown.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -8,8 +8,6 @@ use phobos_ir::device::{Device, Function as _, Launch, Memory as _, Region};
 use phobos_ir::sim::{Function, Memory, Simulator, Stream};
 use phobos_ir::{Argument, Contract, Dim, Parameter, ParameterKind, Scalar};
 
-use crate::options::parse_setting;
-
 /// Of a dimension that the grid does not depend on, unless a tensor then has over `MAX_ELEMENTS`.
 const DEFAULT_SIZE: usize = 256;
 const MAX_ELEMENTS: usize = 1 << 22;
@@ -23,23 +21,22 @@ const SHAPELESS_ELEMENTS: usize = 1 << 14;
 /// Of each dimension, by name.
 pub type Sizes = BTreeMap<String, usize>;
 
-#[derive(clap::Args)]
-pub struct Inputs {
-    /// The size of one of the tensors' dimensions; repeatable [default: enough for two blocks, or 256]
-    #[arg(long, value_name = "DIM=N", value_parser = parse_setting)]
-    size: Vec<(String, String)>,
-    /// The value of a scalar parameter, or of every element of a tensor; repeatable [default: 1, and random]
-    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting)]
-    arg: Vec<(String, String)>,
+/// What is fixed about made-up arguments. The rest get small sizes and seeded values.
+#[derive(Clone, Debug, Default)]
+pub struct MadeUp {
+    /// Dimensions by name, each with its size as text.
+    pub sizes: Vec<(String, String)>,
+    /// Parameters by name, each with the value, as text, of the scalar or of every element.
+    pub values: Vec<(String, String)>,
 }
 
-impl Inputs {
+impl MadeUp {
     /// Sizes that suit the kernel as it is compiled for each chip.
-    pub fn sizes(&self, functions: &[&Function]) -> Result<Sizes> {
+    pub(crate) fn choose_sizes(&self, functions: &[&Function]) -> Result<Sizes> {
         let contracts = || functions.iter().map(|function| function.contract());
         let extents = || contracts().flat_map(|contract| &contract.extents);
-        check_names("--size", &self.size, extents().map(|extent| &extent.name))?;
-        check_names("--arg", &self.arg, contracts().flat_map(|it| &it.parameters).map(|it| &it.name))?;
+        check_names("--size", &self.sizes, extents().map(|extent| &extent.name))?;
+        check_names("--arg", &self.values, contracts().flat_map(|it| &it.parameters).map(|it| &it.name))?;
 
         let mut fixed = Sizes::new();
         for function in functions {
@@ -47,7 +44,7 @@ impl Inputs {
                 fixed.entry(name).and_modify(|known| *known = size.max(*known)).or_insert(size);
             }
         }
-        for (name, text) in &self.size {
+        for (name, text) in &self.sizes {
             let size = text.trim().parse::<u32>().with_context(|| format!("--size {name}={text}"))?;
             fixed.insert(name.clone(), size as usize);
         }
@@ -66,7 +63,7 @@ impl Inputs {
     }
 
     /// For the page's heading.
-    pub fn describe(&self, contract: &Contract, sizes: &Sizes) -> String {
+    pub(crate) fn describe(&self, contract: &Contract, sizes: &Sizes) -> String {
         let is_stride =
             |index| contract.parameters.iter().any(|it| stride_of(it) == Some(Dim::Extent(index)));
         let dims = contract.extents.iter().enumerate().filter(|&(index, _)| !is_stride(index));
@@ -78,12 +75,12 @@ impl Inputs {
 
     /// `None` for a tensor of random values.
     fn value(&self, parameter: &Parameter) -> Option<&str> {
-        let given = self.arg.iter().rfind(|(name, _)| *name == parameter.name);
+        let given = self.values.iter().rfind(|(name, _)| *name == parameter.name);
         given.map(|(_, text)| text.trim()).or((parameter.kind == ParameterKind::Scalar).then_some("1"))
     }
 
     /// An argument for each parameter, and the memory that they point to.
-    pub fn upload(
+    pub(crate) fn upload(
         &self,
         contract: &Contract,
         sizes: &Sizes,

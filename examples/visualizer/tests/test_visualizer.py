@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-ROOT = Path(__file__).parents[4]
+ROOT = Path(__file__).parents[3]
 PHOBOS = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/phobos"
 KERNELS = ROOT / "examples/kernels"
 GEMM = KERNELS / "gemm_f16_f32.ph"
