@@ -165,7 +165,6 @@ impl Chip {
     }
 
     /// The PTX `.target`, and the PTX version times ten.
-    #[doc(hidden)]
     pub fn ptx_target(self) -> (&'static str, u32) {
         (self.traits().target, self.traits().ptx_version)
     }

@@ -84,6 +84,11 @@ impl Request {
         self
     }
 
+    /// The kernel's file and all that it imports, as errors name them. It reads and parses them.
+    pub fn source_files(&self) -> Result<Vec<PathBuf>, CompileError> {
+        Ok(self.load()?.sources.files().map(|(name, _)| name.into()).collect())
+    }
+
     #[doc(hidden)]
     pub fn switches(self, switches: ir::Switches) -> Self {
         Self { switches, ..self }

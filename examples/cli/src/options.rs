@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use clap::Args;
 use phobos_cuda::Cuda;
 use phobos_ir::sim::Simulator;
-use phobos_ir::{Chip, Recording, Request};
+use phobos_ir::{Chip, Request};
 use phobos_nn::{Device, Format, LoadOptions, Model, Stage};
 
 use crate::hub::{self, Purpose};
@@ -214,7 +214,7 @@ pub struct KernelSource {
 impl KernelSource {
     /// The kernel's file and all that it imports.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
-        kernel_files(&self.request())
+        Ok(self.request().source_files()?)
     }
 
     pub fn request(&self) -> Request {
@@ -222,16 +222,6 @@ impl KernelSource {
             Request::file(&self.file).line_info(self.line_info).with(self.kernel.as_deref(), Request::kernel);
         self.set.iter().fold(request, |request, (name, value)| request.set(name, value))
     }
-}
-
-pub fn kernel_files(request: &Request) -> Result<Vec<PathBuf>> {
-    let recording = serde_json::to_value(Recording::new(request, &request.load()?))?;
-    Ok(recording["files"]
-        .as_object()
-        .context("a recording lists its files")?
-        .keys()
-        .map(PathBuf::from)
-        .collect())
 }
 
 /// The flags of a command that runs a kernel on tensors from a file.

@@ -25,7 +25,7 @@ use self::race::Race;
 use self::report::Line;
 use self::rows::{Row, Work};
 use crate::files;
-use crate::options::{Placement, With, kernel_files, parse_setting};
+use crate::options::{Placement, With, parse_setting};
 use crate::terminal::{OutputClosed, Progress, print};
 
 const EXAMPLES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernel_sources.rs"));
@@ -128,7 +128,7 @@ impl Kbench {
             for row in &rows::all(self.size.into()) {
                 // A kernel that does not load is reported with its row.
                 inputs.extend(
-                    kernel_files(&self.request(row)?).unwrap_or_else(|_| vec![folder.join(row.file)]),
+                    self.request(row)?.source_files().unwrap_or_else(|_| vec![folder.join(row.file)]),
                 );
             }
         }
