@@ -2,10 +2,10 @@
 //!
 //! libFuzzer's panic hook aborts before anything unwinds, so a panic that Phobos would catch is a finding too.
 
-mod mutations;
-
 use std::fs;
 use std::path::Path;
+
+use phobos_testkit::mutations;
 
 /// Puts the seeds in the folder that `cargo fuzz run` starts from.
 pub fn sow(target: &str, seeds: Vec<Vec<u8>>) {

@@ -88,7 +88,8 @@ check_install() {
 # Cargo builds each crate from its archive alone, so a file that is left out fails.
 check_package() {
     cd phobos
-    cargo package --quiet --workspace --exclude phobos-benches --exclude phobos-example
+    cargo package --quiet --workspace --exclude phobos-benches --exclude phobos-example \
+        --exclude phobos-testkit --exclude phobos-fuzz-checks
     echo "ok: cargo package"
 }
 

@@ -1,8 +1,3 @@
 #![no_main]
 
-#[path = "../../phobos-nn/tests/all/fuzzing/gguf.rs"]
-mod gguf;
-#[path = "../../phobos-nn/tests/all/tiny.rs"]
-mod tiny;
-
-phobos_fuzz::fuzzer!(gguf);
+phobos_fuzz::fuzzer!(phobos_fuzz_checks::gguf);

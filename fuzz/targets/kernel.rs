@@ -1,6 +1,3 @@
 #![no_main]
 
-#[path = "../../phobos-nn/tests/all/fuzzing/kernel.rs"]
-mod kernel;
-
-phobos_fuzz::fuzzer!(kernel);
+phobos_fuzz::fuzzer!(phobos_fuzz_checks::kernel);

@@ -1,8 +1,3 @@
 #![no_main]
 
-#[path = "../../phobos-nn/tests/all/fuzzing/session.rs"]
-mod session;
-#[path = "../../phobos-nn/tests/all/tiny.rs"]
-mod tiny;
-
-phobos_fuzz::fuzzer!(session);
+phobos_fuzz::fuzzer!(phobos_fuzz_checks::session);

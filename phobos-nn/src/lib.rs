@@ -51,9 +51,6 @@ mod text;
 
 #[cfg(test)]
 mod scripted;
-#[cfg(test)]
-#[path = "../tests/all/tiny.rs"]
-mod tiny;
 
 pub use phobos_gguf::Format;
 

@@ -362,10 +362,10 @@ impl fmt::Debug for LoadOptions {
 #[cfg(test)]
 mod tests {
     use phobos_gguf::ModelFile;
+    use phobos_testkit::tiny::Tiny;
 
     use super::*;
     use crate::models;
-    use crate::tiny::Tiny;
 
     #[test]
     fn kernels_are_kept_in_the_chosen_folder_or_nowhere() {

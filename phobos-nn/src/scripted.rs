@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use phobos_testkit::tiny::{END_OF_TURN, EOS, FIRST_WORD, START_OF_TURN, Tiny};
+
 use crate::backend::{Backend, Batch, Held, Output, PageId, SlotId, Want, greedy};
 use crate::layout::Layout;
-use crate::tiny::{END_OF_TURN, EOS, FIRST_WORD, START_OF_TURN, Tiny};
 use crate::{Device, DeviceInfo, Error, FinishReason, GenerateOptions, LoadOptions, Memory, Model, Result};
 
 const MAX_ROWS: usize = 4;

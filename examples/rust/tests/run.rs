@@ -1,11 +1,7 @@
-#[expect(dead_code, reason = "it has replies for other tests too")]
-#[path = "../../../phobos-nn/tests/all/parrot.rs"]
-mod parrot;
-#[path = "../../../phobos-nn/tests/all/tiny.rs"]
-mod tiny;
-
 use std::ffi::OsStr;
 use std::process::{Command, Output};
+
+use phobos_testkit::{scripted, tiny};
 
 fn chat(model: impl AsRef<OsStr>) -> Output {
     Command::new(env!("CARGO_BIN_EXE_chat"))
@@ -40,7 +36,7 @@ fn it_names_a_model_that_is_missing() {
 #[test]
 fn it_runs_a_tool_and_gives_the_model_the_result() {
     let call = "<tool_call><function=count_stock><parameter=item>Rope</parameter></function></tool_call>";
-    let mut model = parrot::parrot(&[call, "</think>", "Three."]);
+    let mut model = scripted::parrot(&[call, "</think>", "Three."]);
     // The right result opens a thought, so the second time round the model only thinks of the call.
     let template = "{# <tool_call><function=f><parameter=p> #}{{ tools | length }}<|im_start|>assistant\
         {{ '<think>' if messages[-1].role == 'tool' and messages[-1].content == '3' }}";

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
+use phobos_testkit::tiny::Tiny;
 use tempfile::{TempDir, TempPath};
 
-use crate::tiny::Tiny;
 use crate::{build, in_repository, run};
 
 const RESERVE_BYTES: u64 = 512 << 20;

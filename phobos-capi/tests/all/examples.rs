@@ -7,8 +7,9 @@ use std::process::Command;
 use std::{env, fs};
 
 use phobos_nn::{GenerateOptions, Message, Model};
+use phobos_testkit::{scripted, tiny};
 
-use crate::{ODD_NAMES, TINY_MODEL, build, compiler, in_repository, library, parrot, run, tiny};
+use crate::{ODD_NAMES, TINY_MODEL, build, compiler, in_repository, library, run};
 
 /// Builds under AddressSanitizer, so that a leak or a bad access fails the run.
 fn sanitized(source: &str, folder: &Path, flags: &[&str]) -> PathBuf {
@@ -97,7 +98,7 @@ fn the_python_example_answers_and_names_a_missing_model() {
 
 #[test]
 fn each_of_the_games_characters_answers_twice() {
-    let (folder, model) = (tempfile::tempdir().unwrap(), tiny::save(&parrot::parrot(&["Good ", "day."])));
+    let (folder, model) = (tempfile::tempdir().unwrap(), tiny::save(&scripted::parrot(&["Good ", "day."])));
     let program = sanitized("examples/cpp/game_loop.cpp", folder.path(), &[]);
     let output = run(Command::new(&program).arg(&model));
     for trade in ["smith", "guard", "baker", "witch"] {
@@ -111,7 +112,7 @@ fn each_of_the_games_characters_answers_twice() {
 #[test]
 fn the_cpp_header_works_without_exceptions() {
     let (folder, model) =
-        (tempfile::tempdir().unwrap(), tiny::save(&parrot::parrot(&parrot::THINKS_AND_CALLS)));
+        (tempfile::tempdir().unwrap(), tiny::save(&scripted::parrot(&scripted::THINKS_AND_CALLS)));
     let program = sanitized(
         "phobos-capi/tests/wrapper.cpp",
         folder.path(),

@@ -4,11 +4,7 @@
 mod drivers;
 mod examples;
 mod hosts;
-#[path = "../../../phobos-nn/tests/all/parrot.rs"]
-mod parrot;
 mod process;
-#[path = "../../../phobos-nn/tests/all/tiny.rs"]
-mod tiny;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -16,6 +12,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
+
+use phobos_testkit::{scripted, tiny};
 
 const TINY_MODEL: &str = "phobos-nn/tests/data/llama.gguf";
 const ODD_NAMES: [&[u8]; 2] = ["模型 é".as_bytes(), b"not \xFF UTF-8"];
@@ -97,7 +95,7 @@ fn the_library_keeps_the_headers_promises() {
 #[test]
 fn a_chat_thinks_and_calls_a_tool() {
     let (folder, model) =
-        (tempfile::tempdir().unwrap(), tiny::save(&parrot::parrot(&parrot::THINKS_AND_CALLS)));
+        (tempfile::tempdir().unwrap(), tiny::save(&scripted::parrot(&scripted::THINKS_AND_CALLS)));
     let program = build("phobos-capi/tests/tools.c", folder.path(), "libphobos.so", "");
     assert_eq!(run(Command::new(program).arg(&model)), r#"2:Hm|1:One|1: moment.|3:add|add{"a":7}"#);
 }

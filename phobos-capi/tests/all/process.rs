@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::tiny::Tiny;
+use phobos_testkit::tiny::Tiny;
+
 use crate::{TINY_MODEL, build, compiler, in_repository, library, run};
 
 /// Runs a program that takes the tiny model and a path to save to.

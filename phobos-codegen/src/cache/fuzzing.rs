@@ -1,9 +1,5 @@
 //! Any bytes as an entry of a kernel pack, for the fuzzer in `fuzz/` and for a short run here.
 
-#[cfg(test)]
-#[path = "../../../fuzz/mutations.rs"]
-mod mutations;
-
 use std::fs;
 
 use phobos_ir::device::{Function, Launch, Region, Resources};
@@ -87,7 +83,7 @@ fn launch(contract: &Contract) {
 
 #[test]
 fn a_damaged_entry_is_passed_over_or_safe_to_launch() {
-    mutations::check_all(&seeds(), 300, check);
+    phobos_testkit::mutations::check_all(&seeds(), 300, check);
 }
 
 #[test]

@@ -1,16 +1,13 @@
 //! The manual's kernels, and the parts of the language that need more than tensors to check.
 
-#[path = "../../../phobos-ir/tests/all/tiles/printing.rs"]
-mod printing;
-
 use std::process::Command;
 
 use phobos_codegen::Emit;
 use phobos_ir::device::{Device, Launch};
 use phobos_ir::{Chip, Request};
+use phobos_testkit::tiles::{printing, views};
 
 use crate::assembly::{assemble, ptx_of};
-use crate::tiles::views;
 use crate::{card, uncached};
 
 fn assembled(request: &Request, chip: Chip) -> String {

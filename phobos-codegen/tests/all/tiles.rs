@@ -1,36 +1,14 @@
 //! The tile kernels that `phobos-ir` checks in the simulator, through ptxas and on a card.
 
-#[path = "../../../phobos-ir/tests/all/tiles/boosting.rs"]
-mod boosting;
-#[path = "../../../phobos-ir/tests/all/tiles/bounds.rs"]
-mod bounds;
-#[path = "../../../phobos-ir/tests/all/tiles/case.rs"]
-mod case;
-#[path = "../../../phobos-ir/tests/all/tiles/examples.rs"]
-mod examples;
-#[path = "../../../phobos-ir/tests/all/tiles/library.rs"]
-mod library;
-#[path = "../../../phobos-ir/tests/all/tiles/ops.rs"]
-mod ops;
-#[path = "../../../phobos-ir/tests/all/tiles/plain_cores.rs"]
-mod plain_cores;
-#[path = "../../../phobos-ir/tests/all/tiles/prefill.rs"]
-mod prefill;
-#[path = "../../../phobos-ir/tests/all/tiles/random.rs"]
-mod random;
-#[path = "../../../phobos-ir/tests/all/tiles/sums.rs"]
-mod sums;
-#[path = "../../../phobos-ir/tests/all/tiles/views.rs"]
-pub mod views;
-#[path = "../../../phobos-ir/tests/all/tiles/warpgroups.rs"]
-mod warpgroups;
-
 use phobos_ir::Chip;
 use phobos_ir::device::Device;
+use phobos_testkit::tiles::case::Case;
+use phobos_testkit::tiles::{
+    boosting, bounds, examples, library, ops, plain_cores, prefill, random, sums, warpgroups,
+};
 
 use crate::assembly::{assemble, ptx_of};
 use crate::{card, uncached};
-use case::Case;
 
 /// The first case of each has the example's default settings.
 fn examples() -> [Vec<Case>; 13] {

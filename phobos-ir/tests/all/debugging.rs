@@ -2,9 +2,9 @@
 
 use phobos_ir::Chip;
 use phobos_ir::device::{Device, Launch};
+use phobos_testkit::tiles::printing::{PRINTED, SOURCE};
 
 use crate::sim::{Bench, source};
-use crate::tiles::printing::{PRINTED, SOURCE};
 
 #[test]
 fn a_kernel_prints_as_printf_does_and_a_false_assertion_names_its_line() {

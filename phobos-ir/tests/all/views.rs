@@ -4,9 +4,9 @@ use phobos_ir::Scalar::{F16, F32, I32};
 use phobos_ir::device::{Code, Device, Launch, Memory};
 use phobos_ir::sim::Simulator;
 use phobos_ir::{Argument, Chip, ParameterKind, Request};
+use phobos_testkit::tiles::views::*;
 
 use crate::sim::{Bench, source};
-use crate::tiles::views::*;
 
 fn for_chip(chip: Chip) -> impl Fn(&Request) -> Code {
     move |request| Code::Ir(request.lower(chip).unwrap_or_else(|error| panic!("{error}")).into())

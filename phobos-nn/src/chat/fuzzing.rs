@@ -2,10 +2,6 @@
 //!
 //! An input is a line whose length picks how the reply comes about, a line that defines a tool, and the reply.
 
-#[cfg(test)]
-#[path = "../../../fuzz/mutations.rs"]
-mod mutations;
-
 use serde::de::IgnoredAny;
 
 use super::forms::FORMS;
@@ -74,5 +70,5 @@ pub fn check(input: &[u8]) {
 
 #[test]
 fn a_damaged_reply_reads_the_same_wherever_it_is_cut() {
-    mutations::check_all(&seeds(), 100, check);
+    phobos_testkit::mutations::check_all(&seeds(), 100, check);
 }

@@ -151,9 +151,9 @@ mod tests {
     use std::ops::Range;
 
     use phobos_gguf::ModelFile;
+    use phobos_testkit::tiny::Tiny;
 
     use crate::backend::{Backend, Batch, Output, SlotId, Want};
-    use crate::tiny::Tiny;
     use crate::{Device, LoadOptions, gpu, models};
 
     /// Two delta nets, on the card if there is one.

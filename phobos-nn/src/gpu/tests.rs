@@ -7,10 +7,10 @@ use std::{env, fs};
 use phobos_codegen::{Compiler, Emit};
 use phobos_gguf::{Format, ModelFile};
 use phobos_ir::Chip;
+use phobos_testkit::tiny::Tiny;
 
 use super::persistent;
 use super::plan::Plan;
-use crate::tiny::Tiny;
 use crate::{LoadOptions, models};
 
 fn assemble_all(tiny: &Tiny, chip: Chip) {

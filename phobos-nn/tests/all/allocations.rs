@@ -4,8 +4,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use phobos_nn::{GenerateOptions, Session};
+use phobos_testkit::tiny::Tiny;
 
-use crate::tiny::Tiny;
 use crate::{some_tokens, targets};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });

@@ -2,10 +2,10 @@
 
 use phobos_gguf::{ModelFile, Tensor, Value, Writer};
 use phobos_nn::{Error, Format, LoadOptions, Model, ModelInfo};
+use phobos_testkit::tiny::{ARCHITECTURES, Tiny, save};
 
 use crate::loading::assert_refused;
 use crate::oracle::Expected;
-use crate::tiny::{ARCHITECTURES, Tiny, save};
 use crate::{cpu, oracle, some_tokens, targets};
 
 fn logits_with(writer: &Writer, options: &LoadOptions) -> Vec<f32> {

@@ -6,9 +6,9 @@ use phobos_gguf::{ModelFile, Tensor};
 use phobos_ir::Chip;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Device, Error, Format, GenerateOptions, LoadOptions, Model, Session};
+use phobos_testkit::tiny::{Tiny, save};
 
 use crate::oracle::Expected;
-use crate::tiny::{Tiny, save};
 use crate::{TOLERANCE, assert_close, cpu, gpus, some_tokens};
 
 /// The card if there is one, and otherwise a simulated one.

@@ -12,9 +12,9 @@ use phobos_ir::Chip;
 use phobos_ir::ir::{self, Kernel};
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Device, Format, GenerateOptions, LoadOptions, Model, tune};
+use phobos_testkit::tiny::Tiny;
 
 use crate::oracle::Expected;
-use crate::tiny::Tiny;
 use crate::{cpu, gpus};
 
 /// Either side of the limits of decode and of a tile, and several tiles.

@@ -1,9 +1,9 @@
 //! From messages to tokens.
 
 use phobos_nn::{Error, GenerateOptions, Message, Model, Role, ToolCall};
+use phobos_testkit::tiny::{BOS, CHATML, END_OF_TURN, EOS, FIRST_WORD, START_OF_TURN, Tiny, save};
 
 use crate::cpu;
-use crate::tiny::{BOS, CHATML, END_OF_TURN, EOS, FIRST_WORD, START_OF_TURN, Tiny, save};
 
 pub fn with_template(template: &str, add_bos: bool) -> Model {
     let mut writer = Tiny { layers: 1, width: 8, hidden: 8, head_size: 2, ..Tiny::default() }.writer();

@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use phobos_nn::{Constraint, Error, FinishReason, GenerateOptions, Message, Model, Tool, ToolChoice};
+use phobos_testkit::scripted::parrot;
+use phobos_testkit::tiny::{CHATML, FIRST_WORD, Tiny, save};
 use serde_json::{Value as Json, json};
 
-use crate::parrot::parrot;
-use crate::tiny::{CHATML, FIRST_WORD, Tiny, save};
 use crate::{cpu, is_alone};
 
 /// What a template says when it teaches the JSON, XML, GLM, Llama, MiniCPM and GLM-4-0414 forms.

@@ -2,9 +2,9 @@
 
 use phobos_gguf::{ModelFile, Tensor};
 use phobos_nn::{Error, Format, LoadOptions, Model};
+use phobos_testkit::tiny::{Tiny, save};
 
 use crate::oracle::{self, Expected};
-use crate::tiny::{Tiny, save};
 use crate::{gpus, some_tokens, targets};
 
 fn net(delta_key_heads: usize, delta_value_heads: usize, delta_head_size: usize) -> Tiny {

@@ -6,10 +6,10 @@ use std::path::Path;
 use phobos_gguf::{ModelFile, Tensor};
 use phobos_ir::{Chip, Feature, Request};
 use phobos_nn::{Error, Format, LoadOptions, Model};
+use phobos_testkit::tiny::{Tiny, save};
 use tempfile::TempPath;
 
 use crate::oracle::Expected;
-use crate::tiny::{Tiny, save};
 use crate::{TOLERANCE, assert_close, cpu, gpus, oracle, some_tokens, targets};
 
 const ROUTER: &str = "blk.0.ffn_gate_inp.weight";

@@ -4,9 +4,9 @@ use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Error, GenerateOptions, LoadOptions, Model, Result};
+use phobos_testkit::tiny::{END_OF_TURN, Tiny};
 
 use crate::replies::small;
-use crate::tiny::{END_OF_TURN, Tiny};
 use crate::{TOLERANCE, assert_close, some_tokens};
 
 #[derive(Clone, Copy, Debug)]

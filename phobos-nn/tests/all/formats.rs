@@ -1,9 +1,9 @@
 //! Blocks that random weights never reach.
 
 use phobos_gguf::{Format, Tensor};
+use phobos_testkit::tiny::{Tiny, save};
 
 use crate::oracle;
-use crate::tiny::{Tiny, save};
 
 /// Checks a model whose head is four bands of 65 rows, which `change` gets by their number, block by block.
 fn check_head(format: Format, rms: f32, change: impl Fn(usize, &mut [u8])) {

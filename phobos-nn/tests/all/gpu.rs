@@ -2,8 +2,8 @@
 
 use phobos_gguf::Tensor;
 use phobos_nn::{Device, Error, Format, LoadOptions, Model};
+use phobos_testkit::tiny::{Tiny, save};
 
-use crate::tiny::{Tiny, save};
 use crate::{gpus, some_tokens};
 
 fn on(device: &Device) -> LoadOptions {

@@ -9,9 +9,9 @@ use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Device, Error, FinishReason, GenerateOptions, LoadOptions, Model, Session, kernel_requests};
+use phobos_testkit::tiny::{ARCHITECTURES, Tiny};
 
 use crate::replies::{gpu, small};
-use crate::tiny::{ARCHITECTURES, Tiny};
 use crate::{TOLERANCE, assert_close, cpu, gpus, is_alone, some_tokens};
 
 /// What NVIDIA's sample of CUDA in graphics has on an RTX 5070.

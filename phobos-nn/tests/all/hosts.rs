@@ -7,9 +7,9 @@ use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Error, Format, GenerateOptions, LoadCanceller, LoadOptions, Model, Result, Stage};
+use phobos_testkit::tiny::Tiny;
 
 use crate::replies::{gpu, small};
-use crate::tiny::Tiny;
 use crate::{cpu, some_tokens};
 
 /// A buffer's bytes from some place on.

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use phobos_gguf::{ModelFile, Tensor, Value, Writer};
 use phobos_nn::{Device, Error, Format, LoadOptions, Model, ModelInfo, Stage};
+use phobos_testkit::tiny::{Tiny, save};
 
-use crate::tiny::{Tiny, save};
 use crate::{assert_close, cpu, some_tokens};
 
 fn logits(writer: &Writer, options: &LoadOptions) -> Vec<f32> {

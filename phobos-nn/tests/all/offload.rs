@@ -7,9 +7,9 @@ use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Error, ExpertCache, Format, LoadOptions, Model};
+use phobos_testkit::tiny::Tiny;
 
 use crate::oracle::Expected;
-use crate::tiny::Tiny;
 use crate::{TOLERANCE, assert_close, gpus, shared, some_tokens};
 
 const MIB: usize = 1 << 20;

@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use phobos_nn::{Model, Session};
+use phobos_testkit::tiny::Tiny;
 use safetensors::SafeTensors;
 
-use crate::tiny::Tiny;
 use crate::{TOLERANCE, assert_close, cpu, some_tokens, targets};
 
 /// Rounding moves a router's scores by about 1e-3, so it cannot close this gap.

@@ -5,9 +5,9 @@ use phobos_ir::device::{Device as _, Launch, Memory};
 use phobos_ir::sim::Simulator;
 use phobos_ir::{Argument, Chip, Request, Scalar};
 use phobos_nn::{Device, Format, LoadOptions, Trial, tune};
+use phobos_testkit::tiny::{ARCHITECTURES, Tiny};
 
 use crate::gpus;
-use crate::tiny::{ARCHITECTURES, Tiny};
 
 #[track_caller]
 fn assert_forms_agree(tiny: &Tiny, options: &LoadOptions) {

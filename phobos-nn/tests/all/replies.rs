@@ -1,8 +1,8 @@
 //! Sampling, feedback and speculation, on real backends.
 
 use phobos_nn::{Device, GenerateOptions, LoadOptions, Model, Session};
+use phobos_testkit::tiny::Tiny;
 
-use crate::tiny::Tiny;
 use crate::{cpu, gpus, some_tokens};
 
 pub fn small(architecture: &'static str) -> Tiny {

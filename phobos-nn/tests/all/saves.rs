@@ -4,9 +4,9 @@ use std::fs;
 
 use phobos_gguf::{ModelFile, Tensor, Writer};
 use phobos_nn::{Error, Format, GenerateOptions, Model, Session};
+use phobos_testkit::tiny::{END_OF_TURN, Tiny};
 
 use crate::replies::{gpu, small};
-use crate::tiny::{END_OF_TURN, Tiny};
 use crate::{TOLERANCE, assert_close, cpu, data, some_tokens};
 
 /// Reads the prompt, checks that the logits after it are a new session's, and says how much was reused.
@@ -176,7 +176,7 @@ fn a_model_that_differs_in_one_weight_or_one_token_is_refused() {
             bytes[at] ^= u8::from(tensor.name() == changed);
             writer.add(Tensor::new(tensor.name(), tensor.shape(), tensor.format(), bytes).unwrap());
         }
-        Model::load_with(crate::tiny::save(&writer), &cpu()).unwrap().restore(&saved)
+        Model::load_with(phobos_testkit::tiny::save(&writer), &cpu()).unwrap().restore(&saved)
     };
     for name in ["blk.1.attn_output.weight", "token_embd.weight"] {
         let message = restore(name, |_| {}).unwrap_err().to_string();

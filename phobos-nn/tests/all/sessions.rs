@@ -1,8 +1,8 @@
 //! Sessions that share a model and its KV cache.
 
 use phobos_nn::{FinishReason, GenerateOptions, Message, Model, Session};
+use phobos_testkit::tiny::Tiny;
 
-use crate::tiny::Tiny;
 use crate::{TOLERANCE, assert_close, cpu, some_tokens, targets};
 
 fn small() -> Tiny {

@@ -6,10 +6,10 @@ use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Error, LoadOptions, Model, ModelInfo};
+use phobos_testkit::tiny::Tiny;
 
 use crate::cpu;
 use crate::replies::small;
-use crate::tiny::Tiny;
 
 /// What a load leaves free on a card.
 const RESERVE_BYTES: u64 = 512 << 20;

@@ -8,9 +8,9 @@ use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Error, FinishReason, GenerateOptions, LoadCanceller, LoadOptions, Message, Model};
+use phobos_testkit::tiny::Tiny;
 
 use crate::replies::small;
-use crate::tiny::Tiny;
 use crate::{cpu, is_alone};
 
 /// The allocator keeps a few freed blocks for each thread, and counts them as used.

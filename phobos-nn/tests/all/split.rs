@@ -3,10 +3,10 @@
 use phobos_ir::Chip;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Error, GenerateOptions, LoadOptions, Model};
+use phobos_testkit::tiny::Tiny;
 
 use crate::gpus;
 use crate::oracle::Expected;
-use crate::tiny::Tiny;
 
 fn small(architecture: &'static str, layers: usize) -> Tiny {
     Tiny { layers, width: 64, hidden: 64, shared_hidden: 64, heads: 2, kv_heads: 1, ..Tiny::of(architecture) }

@@ -1,10 +1,10 @@
 //! Parsing templates, schemas and tools under a limit on the address space.
 
 use phobos_nn::{Error, GenerateOptions, Message, Model, Tool, ToolCall};
+use phobos_testkit::tiny::CHATML;
 
 use crate::chat::with_template;
 use crate::is_alone;
-use crate::tiny::CHATML;
 
 /// Leaves the process so many MiB to map, or with `None` lifts the limit.
 fn leave(spare: Option<u64>) {

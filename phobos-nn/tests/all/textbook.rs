@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use phobos_gguf::ModelFile;
-
-use crate::tiny::{EPSILON, ROPE_BASE, Tiny};
+use phobos_testkit::tiny::{EPSILON, ROPE_BASE, Tiny};
 
 type Rows = Vec<Vec<f64>>;
 

@@ -8,11 +8,11 @@ use phobos_nn::{
     AnswerToken, Error, Event, FinishReason, GenerateOptions, Message, Model, Session, Tool, ToolCall,
     ToolChoice,
 };
+use phobos_testkit::scripted::{THINKS_AND_CALLS, parrot};
+use phobos_testkit::tiny::{BOS, CHATML, END_OF_TURN, FIRST_WORD, save};
 
 use crate::chat::with_template;
 use crate::cpu;
-use crate::parrot::{THINKS_AND_CALLS, parrot};
-use crate::tiny::{BOS, CHATML, END_OF_TURN, FIRST_WORD, save};
 
 const ADD: &str = r#"{"name": "add", "parameters": {"properties": {"a": {"type": "string"}}}}"#;
 

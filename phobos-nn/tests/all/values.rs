@@ -5,9 +5,9 @@ use std::path::Path;
 
 use phobos_gguf::{ModelFile, Tensor};
 use phobos_nn::{Error, Format, Model};
+use phobos_testkit::tiny::{Tiny, save};
 use tempfile::TempPath;
 
-use crate::tiny::{Tiny, save};
 use crate::{TOLERANCE, assert_close, cpu, some_tokens, targets, textbook};
 
 /// Scores `count` tokens in batches of each size, and compares with the textbook.

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use phobos_gguf::{ModelFile, Tensor, Value, Writer};
 use phobos_nn::{LoadOptions, Model};
+use phobos_testkit::tiny::save;
 use safetensors::SafeTensors;
 use serde_json::{Map, Value as Json};
 
 use crate::oracle::Expected;
-use crate::tiny::save;
 use crate::{TOLERANCE, assert_close, cpu, data, gpus, shared};
 
 fn changed(path: &Path, variant: &Json) -> Writer {

@@ -2,9 +2,9 @@
 
 use phobos_ir::Chip;
 use phobos_ir::ir::{Inst, Op};
+use phobos_testkit::tiles::examples::{ATTENTION, GEMM, GEMM_F16, ROWS, SAXPY, SOFTMAX};
 
 use super::{lower, source};
-use crate::tiles::examples::{ATTENTION, GEMM, GEMM_F16, ROWS, SAXPY, SOFTMAX};
 
 /// A `|` for each barrier, within brackets for each loop and braces for each branch that has one.
 fn outline(block: &[Inst]) -> String {

@@ -2,9 +2,9 @@
 
 use phobos_ir::ir::{Base, Kernel, Op, walk};
 use phobos_ir::{Chip, Request, Scalar};
+use phobos_testkit::tiles::examples::{ATTENTION, GEMM, GEMM_F16, GEMM_TF};
 
 use super::{count, error, lower, source};
-use crate::tiles::examples::{ATTENTION, GEMM, GEMM_F16, GEMM_TF};
 
 /// The sizes of the kernel's loads from tensors, in bytes, without repeats.
 fn load_sizes(kernel: &Kernel) -> Vec<u32> {

@@ -1,23 +1,13 @@
 //! The values of tile kernels, in the simulator. `phobos-codegen` runs the same cases on a card.
 
-mod boosting;
-mod bounds;
-mod case;
-pub mod examples;
-mod library;
-mod ops;
 mod optional_passes;
-mod plain_cores;
-mod prefill;
-pub mod printing;
-mod random;
-mod sums;
-pub mod views;
-mod warpgroups;
 
 use phobos_ir::Chip;
 use phobos_ir::device::Code;
 use phobos_ir::sim::Simulator;
+use phobos_testkit::tiles::{
+    boosting, bounds, case, examples, library, ops, plain_cores, prefill, random, sums, warpgroups,
+};
 
 fn check(cases: Vec<case::Case>, chips: &[Chip]) {
     for (seed, case) in (0..).zip(cases) {

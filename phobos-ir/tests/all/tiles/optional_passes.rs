@@ -4,9 +4,9 @@ use phobos_ir::Chip;
 use phobos_ir::device::Code;
 use phobos_ir::ir::{Block, Kernel, Op, Switches};
 use phobos_ir::sim::Simulator;
-
-use super::case::Case;
-use super::random::program;
+use phobos_testkit::tiles::case::Case;
+use phobos_testkit::tiles::examples;
+use phobos_testkit::tiles::random::program;
 
 fn lower(case: &Case, chip: Chip, switches: Switches) -> Kernel {
     case.request
@@ -101,7 +101,7 @@ fn a_dropped_barrier_is_caught_or_was_not_needed() {
 #[test]
 fn every_barrier_of_a_pipelined_product_is_needed() {
     for chip in [Chip::SM_75, Chip::SM_80] {
-        let caught = missed(&super::examples::gemm()[0], chip);
+        let caught = missed(&examples::gemm()[0], chip);
         assert!(!caught.is_empty() && !caught.contains(&false), "{chip}: {caught:?}");
     }
 }
@@ -122,6 +122,6 @@ fn the_report_tells_what_the_passes_did() {
     ] {
         assert!(report.contains(line), "{report}");
     }
-    let report = lower(&super::examples::gemm()[0], Chip::SM_75, Switches::default()).report();
+    let report = lower(&examples::gemm()[0], Chip::SM_75, Switches::default()).report();
     assert!(report.contains("pipelining: 2 deep"), "{report}");
 }

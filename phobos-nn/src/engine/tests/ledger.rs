@@ -4,9 +4,10 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+use phobos_testkit::tiny::{END_OF_TURN, FIRST_WORD};
+
 use crate::backend::{Backend, Batch, Held, Output, PAGE, PageId, STEADY_ROWS, SlotId, Want};
 use crate::layout::Layout;
-use crate::tiny::{END_OF_TURN, FIRST_WORD};
 use crate::{Error, Memory, Result};
 
 pub const MAX_ROWS: usize = 24;

@@ -10,9 +10,9 @@ use std::task::Poll;
 use std::thread;
 
 use phobos_gguf::ModelFile;
+use phobos_testkit::tiny::{END_OF_TURN, Tiny};
 
 use self::ledger::{Controls, Ledger, MAX_ROWS, POISON, likeliest};
-use crate::tiny::{END_OF_TURN, Tiny};
 use crate::{Device, DeviceInfo, Error, FinishReason, GenerateOptions, LoadOptions, Model, Reply, Session};
 
 #[derive(Clone, Copy, Debug)]

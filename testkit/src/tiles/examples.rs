@@ -4,16 +4,16 @@ use phobos_ir::Scalar::{self, F16, F32};
 
 use super::case::{Case, Tensor};
 
-pub const SAXPY: &str = include_str!("../../../../examples/kernels/saxpy.ph");
-pub const GEMM: &str = include_str!("../../../../examples/kernels/gemm.ph");
-pub const GEMM_F16: &str = include_str!("../../../../examples/kernels/gemm_f16.ph");
-const GEMM_F16_F32: &str = include_str!("../../../../examples/kernels/gemm_f16_f32.ph");
-pub const GEMM_TF: &str = include_str!("../../../../examples/kernels/gemm_tf.ph");
-const GEMM_ROUND_FIRST: &str = include_str!("../../../../examples/kernels/gemm_round_first.ph");
-pub const SOFTMAX: &str = include_str!("../../../../examples/kernels/softmax.ph");
-pub const ATTENTION: &str = include_str!("../../../../examples/kernels/attention_f16.ph");
-const ATTENTION_CAUSAL: &str = include_str!("../../../../examples/kernels/attention_causal.ph");
-pub const ROWS: &str = include_str!("../../../../examples/kernels/rows.ph");
+pub const SAXPY: &str = include_str!("../../../examples/kernels/saxpy.ph");
+pub const GEMM: &str = include_str!("../../../examples/kernels/gemm.ph");
+pub const GEMM_F16: &str = include_str!("../../../examples/kernels/gemm_f16.ph");
+const GEMM_F16_F32: &str = include_str!("../../../examples/kernels/gemm_f16_f32.ph");
+pub const GEMM_TF: &str = include_str!("../../../examples/kernels/gemm_tf.ph");
+const GEMM_ROUND_FIRST: &str = include_str!("../../../examples/kernels/gemm_round_first.ph");
+pub const SOFTMAX: &str = include_str!("../../../examples/kernels/softmax.ph");
+pub const ATTENTION: &str = include_str!("../../../examples/kernels/attention_f16.ph");
+const ATTENTION_CAUSAL: &str = include_str!("../../../examples/kernels/attention_causal.ph");
+pub const ROWS: &str = include_str!("../../../examples/kernels/rows.ph");
 
 pub fn inner(a: &[f64], b: impl Fn(usize) -> f64) -> f64 {
     a.iter().enumerate().map(|(k, a)| a * b(k)).sum()
@@ -144,10 +144,7 @@ pub fn matvec() -> Vec<Case> {
     let case = |(n, k): (usize, usize)| {
         let (w, x) = (Tensor::random(F16, &[n, k], 1), Tensor::random(F32, &[k], 2));
         let y = Tensor::matrix(F32, 1, n, |_, row| inner(w.row(row), |k| x.values[k])).reshaped(&[n]);
-        Case::new("matvec", include_str!("../../../../examples/kernels/matvec.ph"))
-            .input(&w)
-            .input(&x)
-            .output(y)
+        Case::new("matvec", include_str!("../../../examples/kernels/matvec.ph")).input(&w).input(&x).output(y)
     };
     [(8, 2048), (7, 1320), (5, 77), (1, 0)].map(case).into()
 }

@@ -4,8 +4,7 @@ use std::fs;
 
 use phobos_gguf::{Format, Writer};
 use phobos_nn::{Device, Error, GenerateOptions, LoadOptions, Message, Model};
-
-use crate::tiny::{ARCHITECTURES, Tiny, save};
+use phobos_testkit::tiny::{ARCHITECTURES, Tiny, save};
 
 /// So small that most of a file is its header.
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -4,8 +4,8 @@ use phobos_ir::Scalar::{F32, I32, U8};
 
 use super::case::{Case, Tensor};
 
-const HISTOGRAM: &str = include_str!("../../../../examples/kernels/histogram.ph");
-const BEST_SPLIT: &str = include_str!("../../../../examples/kernels/best_split.ph");
+const HISTOGRAM: &str = include_str!("../../../examples/kernels/histogram.ph");
+const BEST_SPLIT: &str = include_str!("../../../examples/kernels/best_split.ph");
 
 /// Features, samples and bins.
 const SIZES: [[usize; 3]; 3] = [[2, 4096, 256], [3, 4501, 37], [1, 5, 300]];

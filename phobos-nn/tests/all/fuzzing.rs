@@ -1,10 +1,7 @@
-//! A short run of the fuzzers that need only the public API. The crate in `fuzz/` shares their modules.
+//! A short run of the fuzzers that need only the public API.
 
-mod gguf;
-mod kernel;
-#[path = "../../../../fuzz/mutations.rs"]
-mod mutations;
-mod session;
+use phobos_fuzz_checks::{gguf, kernel, session};
+use phobos_testkit::mutations;
 
 #[test]
 fn a_damaged_model_runs_or_is_refused_by_name() {

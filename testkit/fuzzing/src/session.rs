@@ -5,10 +5,9 @@ use std::io::Write;
 use std::sync::{LazyLock, Mutex};
 
 use phobos_nn::{Device, Error, GenerateOptions, LoadOptions, Model};
+use phobos_testkit::tiny::{END_OF_TURN, Tiny};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
-
-use crate::tiny::{END_OF_TURN, Tiny};
 
 const CHECKSUM_BYTES: usize = 32;
 

@@ -6,7 +6,7 @@ use phobos_ir::Scalar::{self, F16, F32, U32};
 use super::case::{Case, Tensor};
 use super::examples::inner;
 
-const PREFILL: &str = include_str!("../../../../examples/kernels/prefill_q4k.ph");
+const PREFILL: &str = include_str!("../../../examples/kernels/prefill_q4k.ph");
 
 /// A seeded field of so many bits, for a row and a place in it.
 fn field(kind: u64, row: usize, place: usize, bits: u32) -> u32 {

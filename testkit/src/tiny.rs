@@ -1,5 +1,4 @@
-//! Tiny files of any architecture, with random weights. The crate's unit tests share this module.
-#![allow(dead_code, reason = "each test binary uses a part")]
+//! Tiny files of any architecture, with random weights.
 
 use std::collections::BTreeSet;
 

@@ -8,7 +8,7 @@ use phobos_ir::{Chip, Request};
 
 /// The examples, each kernel of the compiler's own tests, and the programs that show its messages.
 pub fn seeds() -> Vec<Vec<u8>> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let read = |path: &Path| fs::read_to_string(path).unwrap().replace('\r', "");
     let mut seeds = Vec::new();
     for folder in ["examples/kernels", "phobos-codegen/tests/kernels"] {

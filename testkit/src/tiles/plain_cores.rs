@@ -5,9 +5,9 @@ use phobos_ir::Scalar::F32;
 use super::case::{Case, Tensor};
 use super::examples::{inner, softmax_of};
 
-const GEMM: &str = include_str!("../../../../examples/kernels/gemm_f32.ph");
-const SPLIT_K: &str = include_str!("../../../../examples/kernels/gemm_split_k.ph");
-const ATTENTION: &str = include_str!("../../../../examples/kernels/attention_f32.ph");
+const GEMM: &str = include_str!("../../../examples/kernels/gemm_f32.ph");
+const SPLIT_K: &str = include_str!("../../../examples/kernels/gemm_split_k.ph");
+const ATTENTION: &str = include_str!("../../../examples/kernels/attention_f32.ph");
 
 fn operands([m, n, k]: [usize; 3]) -> [Tensor; 3] {
     let (a, b) = (Tensor::random(F32, &[m, k], 1), Tensor::random(F32, &[k, n], 2));

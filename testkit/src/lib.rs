@@ -1,0 +1,10 @@
+//! What the tests of several crates share. It is never published.
+//!
+//! It depends on neither `phobos-nn` nor `phobos-codegen`. Their unit tests would see a second copy of their own
+//! crate through it, and the tests of the other crates would link LLVM. For the first reason, the unit tests of
+//! `phobos-ir` and `phobos-gguf` cannot use it. What needs the whole engine is in `testkit/fuzzing`.
+
+pub mod mutations;
+pub mod scripted;
+pub mod tiles;
+pub mod tiny;
