@@ -4,8 +4,8 @@
   figures.py SHARED                  every part, in order
   figures.py SHARED values offload   only these
 
-SHARED has references/, standins/ and public/templates/. Each command is printed before its output. One that
-fails stops no other, but nothing is timed until `values` has passed with this binary and this folder.
+SHARED has standins/ and public/templates/. Each command is printed before its output. One that fails
+stops no other, but nothing is timed until `values` has passed with this binary and this folder.
 """
 
 import argparse
@@ -32,7 +32,7 @@ OFFLOAD_BUDGET = "9110MiB"
 CHECKED_TOKENS = 48
 REPEATS = 3
 """Of the measurements that give one sample each, and that a busy host can spoil."""
-WALKS = "references/smollm2-walks.json"
+REFERENCES = CHECKOUT / "testkit/references"
 ROOM_BYTES = 24 * 10**9
 """For the largest stand-in. Those already written are kept while the disk has this much free."""
 
@@ -123,7 +123,7 @@ class Run:
 
 
 def values(run: Run) -> None:
-    for logits in sorted(run.args.shared.glob("references/*.ref.safetensors")) or sys.exit("no references"):
+    for logits in sorted(REFERENCES.glob("*.ref.safetensors")) or sys.exit("no references"):
         model = logits.with_name(logits.name.replace(".ref.safetensors", ".gguf"))
         run.check("scripts/gate.py", "reference", model, logits)
     run.check_cut()
@@ -145,7 +145,7 @@ def details(run: Run) -> None:
 
 
 def speculation(run: Run) -> None:
-    if not run.check("scripts/gate.py", "walks", run.args.trained, run.args.shared / WALKS):
+    if not run.check("scripts/gate.py", "walks", run.args.trained, REFERENCES / "smollm2-walks.json"):
         raise Failure("SmolLM2 strays from its walks, so it is not timed")
     run.bench(run.args.trained, "--quantize Q8_0 --speculate")
 

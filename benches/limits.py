@@ -50,7 +50,7 @@ def text(value: str) -> bytes:
 
 def bad_models(folder: Path) -> Iterator[tuple[str, Path, str]]:
     """Each is a title, a path and what the refusal must say."""
-    model, path = (ROOT / "phobos-nn/tests/data/llama.gguf").read_bytes(), folder / "bad.gguf"
+    model, path = (ROOT / "testkit/references/llama.gguf").read_bytes(), folder / "bad.gguf"
 
     def changed(anchor: str, offset: int, patch: bytes) -> bytes:
         at = model.index(text(anchor)) + len(text(anchor)) + offset

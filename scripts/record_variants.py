@@ -13,6 +13,7 @@ from llama_cpp import LlamaCpp
 from safetensors.numpy import load_file, save_file
 
 DATA = Path(__file__).parent.parent / "phobos-nn/tests/data"
+REFERENCES = Path(__file__).parent.parent / "testkit/references"
 KEPT_POSITIONS = 2
 """The last ones, which depend on all the others."""
 
@@ -32,12 +33,11 @@ def changed(path: Path, variant: dict[str, Any]) -> Contents:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="an installation, with include/ and lib/")
-    parser.add_argument("references", type=Path, help="the folder of reference models")
     args = parser.parse_args()
     llama_cpp, recorded = LlamaCpp(args.llama_cpp, gpu_layers=0, threads=1), {}
     with tempfile.TemporaryDirectory() as folder:
         for name, variant in json.loads((DATA / "variants.json").read_bytes()).items():
-            source, copy = args.references / f"{variant['model']}.gguf", Path(folder, "variant.gguf")
+            source, copy = REFERENCES / f"{variant['model']}.gguf", Path(folder, "variant.gguf")
             changed(source, variant).write(copy)
             tokens = load_file(source.with_suffix(".ref.safetensors"))["tokens"].tolist()
             with llama_cpp.load(copy, "f32") as context:

@@ -50,7 +50,7 @@ run_under_wine() {
 
     expect Paris wine "$game/chat.exe" "$model" "$QUESTION"
     expect "12 24 36 48" wine "$game/launch.exe" examples/kernels/saxpy.ph
-    wine "$game/contract.exe" phobos-nn/tests/data/llama.gguf || fail "the header's promises are not kept"
+    wine "$game/contract.exe" testkit/references/llama.gguf || fail "the header's promises are not kept"
     expect "no NVIDIA driver" wine "$game/load.exe" "$model"
     build_mock_driver $MINGW "$game/nvcuda.dll"
     cp -r "$prefix/share/phobos/kernel-cache" "$game/plugins"

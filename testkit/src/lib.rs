@@ -8,3 +8,10 @@ pub mod mutations;
 pub mod scripted;
 pub mod tiles;
 pub mod tiny;
+
+use std::path::{Path, PathBuf};
+
+/// A file of `testkit/references`: a reference model, its logits, or SmolLM2's walks.
+pub fn reference(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("references").join(name)
+}

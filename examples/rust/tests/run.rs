@@ -1,7 +1,7 @@
 use std::ffi::OsStr;
 use std::process::{Command, Output};
 
-use phobos_testkit::{scripted, tiny};
+use phobos_testkit::{reference, scripted, tiny};
 
 fn chat(model: impl AsRef<OsStr>) -> Output {
     Command::new(env!("CARGO_BIN_EXE_chat"))
@@ -13,7 +13,7 @@ fn chat(model: impl AsRef<OsStr>) -> Output {
 
 #[test]
 fn it_answers_with_a_tiny_model() {
-    let output = chat(concat!(env!("CARGO_MANIFEST_DIR"), "/../../phobos-nn/tests/data/llama.gguf"));
+    let output = chat(reference("llama.gguf"));
     assert!(output.status.success() && output.stdout.len() > 1, "{output:?}");
 }
 

@@ -13,7 +13,7 @@ import pytest
 from conftest import CHAT, COMPLETIONS, RESPONSES, ROOT, asking, user, wait_until
 
 SMALL_ADDRESS_SPACE = {resource.RLIMIT_AS: 4 << 30}
-TINY = ROOT / "phobos-nn/tests/data/llama.gguf"
+TINY = ROOT / "testkit/references/llama.gguf"
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 

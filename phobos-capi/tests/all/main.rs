@@ -15,7 +15,7 @@ use std::{env, fs};
 
 use phobos_testkit::{scripted, tiny};
 
-const TINY_MODEL: &str = "phobos-nn/tests/data/llama.gguf";
+const TINY_MODEL: &str = "testkit/references/llama.gguf";
 const ODD_NAMES: [&[u8]; 2] = ["模型 é".as_bytes(), b"not \xFF UTF-8"];
 
 fn in_repository(path: &str) -> PathBuf {

@@ -3,9 +3,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use phobos_gguf::{Format, ModelFile, Result, Tensor, Tokenizer, Writer, shard_names};
+use phobos_testkit::reference;
 use proptest::prelude::*;
 
-use crate::{assert_refused, assert_same_tensors, folder_from, reopen, seeded};
+use crate::{assert_refused, assert_same_tensors, reopen, seeded};
 
 fn tensors() -> [Tensor; 3] {
     [("first", [3, 1], Format::F32), ("second", [32, 2], Format::Q8_0), ("third", [16, 1], Format::F16)]
@@ -217,8 +218,7 @@ fn rewriting_a_file_leaves_its_open_tensors_intact() {
 
 #[test]
 fn a_converted_model_opens() {
-    let Some(shared) = folder_from("PHOBOS_TEST_SHARED") else { return };
-    let file = ModelFile::open(shared.join("references/llama.gguf")).unwrap();
+    let file = ModelFile::open(reference("llama.gguf")).unwrap();
     assert_eq!((file.architecture().unwrap(), file.tensors().len()), ("llama", 22));
     assert_eq!(file.tensor("blk.1.ffn_down.weight").unwrap().shape(), [192, 256]);
     assert_eq!(Tokenizer::new(&file).unwrap().end_tokens(), [380, 382]);

@@ -4,6 +4,7 @@ use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Error, GenerateOptions, LoadOptions, Model, Result};
+use phobos_testkit::reference;
 use phobos_testkit::tiny::{END_OF_TURN, Tiny};
 
 use crate::replies::small;
@@ -178,7 +179,7 @@ fn a_save_that_is_killed_or_finds_the_disk_full_keeps_the_old_file() {
     use std::{env, fs, thread};
 
     const TARGET: &str = "PHOBOS_TEST_SAVE_TO";
-    let model = Model::load_with(crate::data("llama.gguf"), &crate::cpu()).unwrap();
+    let model = Model::load_with(reference("llama.gguf"), &crate::cpu()).unwrap();
     let mut session = model.session();
     if let Some(path) = env::var_os(TARGET) {
         session.feed(&some_tokens(20, 1)).unwrap();

@@ -7,10 +7,11 @@ use phobos_ir::Chip;
 use phobos_ir::device::Device as _;
 use phobos_ir::sim::Simulator;
 use phobos_nn::{Error, ExpertCache, Format, LoadOptions, Model};
+use phobos_testkit::reference;
 use phobos_testkit::tiny::Tiny;
 
 use crate::oracle::Expected;
-use crate::{TOLERANCE, assert_close, gpus, shared, some_tokens};
+use crate::{TOLERANCE, assert_close, gpus, some_tokens};
 
 const MIB: usize = 1 << 20;
 
@@ -42,7 +43,7 @@ fn simulated() -> LoadOptions {
 }
 
 fn check_reference(name: &str, device: phobos_nn::Device) {
-    let Some(path) = shared(&format!("references/{name}.gguf")) else { return };
+    let path = reference(&format!("{name}.gguf"));
     let expected = Expected::read(&path.with_extension("ref.safetensors"));
     let model = load(&path, LoadOptions::new().device(device.clone()).context(expected.tokens.len()));
     let (resize, experts) = (resizer(&model), cache_of(&model).experts);

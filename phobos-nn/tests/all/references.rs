@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
+use phobos_testkit::reference;
+
 use crate::oracle::Expected;
-use crate::{data, shared, targets};
+use crate::targets;
 
 /// As one batch, in chunks of both routes, token by token, and as several sequences in a pass.
 fn check(path: &Path) {
@@ -18,21 +20,17 @@ fn check(path: &Path) {
     }
 }
 
-#[test]
-fn llama() {
-    check(&data("llama.gguf"));
-}
-
-macro_rules! shared_references {
+macro_rules! references {
     ($($test:ident: $name:literal,)*) => {$(
         #[test]
         fn $test() {
-            shared(concat!("references/", $name, ".gguf")).iter().for_each(|path| check(path));
+            check(&reference(concat!($name, ".gguf")));
         }
     )*};
 }
 
-shared_references! {
+references! {
+    llama: "llama",
     qwen2: "qwen2",
     qwen3_dense: "qwen3",
     qwen3moe: "qwen3moe",

@@ -4,6 +4,7 @@ use std::fs;
 
 use phobos_gguf::{ModelFile, Tensor, Writer};
 use phobos_nn::{Error, Format, GenerateOptions, Model, Session};
+use phobos_testkit::reference;
 use phobos_testkit::tiny::{END_OF_TURN, Tiny};
 
 use crate::replies::{gpu, small};
@@ -197,7 +198,7 @@ fn a_model_that_differs_in_one_weight_or_one_token_is_refused() {
 
 #[test]
 fn a_file_of_format_1_gives_its_tokens() {
-    let model = Model::load_with(data("llama.gguf"), &cpu()).unwrap();
+    let model = Model::load_with(reference("llama.gguf"), &cpu()).unwrap();
     let mut session = model.restore(data("format-1.session")).unwrap();
     let tokens = Vec::from_iter(100..120);
     assert_eq!(session.tokens(), tokens);

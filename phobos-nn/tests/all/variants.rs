@@ -4,12 +4,13 @@ use std::path::Path;
 
 use phobos_gguf::{ModelFile, Tensor, Value, Writer};
 use phobos_nn::{LoadOptions, Model};
+use phobos_testkit::reference;
 use phobos_testkit::tiny::save;
 use safetensors::SafeTensors;
 use serde_json::{Map, Value as Json};
 
 use crate::oracle::Expected;
-use crate::{TOLERANCE, assert_close, cpu, data, gpus, shared};
+use crate::{TOLERANCE, assert_close, cpu, data, gpus};
 
 fn changed(path: &Path, variant: &Json) -> Writer {
     let (file, mut writer) = (ModelFile::open(path).unwrap(), Writer::new());
@@ -44,9 +45,7 @@ fn scaled_rope_and_biases_give_the_logits_of_llama_cpp() {
         ["variants.json", "variants.safetensors"].map(|name| std::fs::read(data(name)).unwrap());
     let recorded = SafeTensors::deserialize(&recorded).unwrap();
     for (name, variant) in serde_json::from_slice::<Map<_, _>>(&variants).unwrap() {
-        let model = format!("{}.gguf", variant["model"].as_str().unwrap());
-        let local = Some(data(&model)).filter(|path| path.exists());
-        let Some(source) = local.or_else(|| shared(&format!("references/{model}"))) else { continue };
+        let source = reference(&format!("{}.gguf", variant["model"].as_str().unwrap()));
         let (path, tokens) = (
             save(&changed(&source, &variant)),
             Expected::read(&source.with_extension("ref.safetensors")).tokens,

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use phobos_nn::{Format, GenerateOptions, Message, Model, Role};
+use phobos_testkit::reference;
 use serde_json::{Value, from_value};
 
-use crate::{cpu, data, targets};
+use crate::{cpu, targets};
 
 /// Below this gap between the two best logits, an f16 KV cache may change which one wins.
 const NEAR_TIE: f64 = 0.02;
@@ -15,11 +16,11 @@ fn smollm2_follows_the_reference_walks() {
     let Some(folder) = std::env::var_os("PHOBOS_TEST_MODEL").map(PathBuf::from) else {
         return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
     };
-    let reference: Value =
-        serde_json::from_slice(&std::fs::read(data("smollm2-walks.json")).unwrap()).unwrap();
+    let recorded: Value =
+        serde_json::from_slice(&std::fs::read(reference("smollm2-walks.json")).unwrap()).unwrap();
     for target in targets().iter().filter(|target| target.fast) {
         let model = target.load(&folder);
-        for walk in reference["walks"].as_array().unwrap() {
+        for walk in recorded["walks"].as_array().unwrap() {
             let messages: Vec<Message> = walk["messages"].as_array().unwrap().iter().map(message).collect();
             let [prompt, ids] =
                 ["prompt_ids", "ids"].map(|key| from_value::<Vec<u32>>(walk[key].clone()).unwrap());
@@ -48,9 +49,9 @@ fn a_q8_0_cache_barely_changes_smollm2() {
     let Some(folder) = std::env::var_os("PHOBOS_TEST_MODEL") else {
         return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
     };
-    let reference: Value =
-        serde_json::from_slice(&std::fs::read(data("smollm2-walks.json")).unwrap()).unwrap();
-    let ids = |key: &str| from_value::<Vec<u32>>(reference["walks"][1][key].clone()).unwrap();
+    let recorded: Value =
+        serde_json::from_slice(&std::fs::read(reference("smollm2-walks.json")).unwrap()).unwrap();
+    let ids = |key: &str| from_value::<Vec<u32>>(recorded["walks"][1][key].clone()).unwrap();
     let tokens = [ids("prompt_ids"), ids("ids")].concat();
     let [exact, rounded] = [Format::F16, Format::Q8_0].map(|format| {
         let model = Model::load_with(&folder, &cpu().kv_type(format)).unwrap();

@@ -12,14 +12,10 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use phobos_testkit::reference;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
-
-/// A file of the tiny reference model, which `phobos-nn`'s tests own.
-fn reference(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../phobos-nn/tests/data").join(name)
-}
 
 /// The working folder and home of the commands under test, with the tiny model as `tiny.gguf`.
 struct Home(TempDir);

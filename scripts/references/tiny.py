@@ -1,0 +1,47 @@
+"""A tiny transformers model in float32, and what it computes."""
+
+import copy
+import re
+
+import torch
+import transformers as tf
+from families import DRAWS, UNTIED_DRAWS, Family
+from specs import CONFIG_KEYS, Json
+
+
+def config_options(shape: Json, tokenizer: tf.PreTrainedTokenizerFast) -> Json:
+    options = {CONFIG_KEYS.get(key, key): value for key, value in copy.deepcopy(shape).items()}
+    options["rope_parameters"].setdefault("rope_type", "default")
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    return dict(max_position_embeddings=4096, vocab_size=len(tokenizer)) | ids | options
+
+
+class Tiny:
+    def __init__(self, family: Family, shape: Json, tokenizer: tf.PreTrainedTokenizerFast) -> None:
+        self.family, self.shape, self.tokenizer = family, shape, tokenizer
+        model_class = getattr(tf, family.model_class)
+        options = family.configure(config_options(shape, tokenizer))
+        config = model_class.config_class(**options, attn_implementation="eager")
+        if "interval" in shape:  # The config consumes this key, and the converter needs it.
+            config.full_attention_interval = shape["interval"]
+        self.model = model_class(config).eval()
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Every float tensor of the text model that is saved."""
+        saved = self.model.state_dict()
+        tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
+        own = {key: tensor for key, tensor in tensors if key in saved and tensor.is_floating_point()}
+        return {key: tensor for key, tensor in own.items() if not re.search("visual|vision", key)}
+
+    def randomise(self) -> None:
+        """Make all weights random, and exact in F16."""
+        untied = {} if self.shape["tied"] else UNTIED_DRAWS
+        draws = [*untied.items(), *DRAWS.items()]
+        for key, weight in self.weights().items():
+            draw = next(draw for pattern, draw in draws if re.search(pattern, key))
+            value = draw(torch.randn(weight.shape))
+            weight.copy_((value - 1 if re.search(self.family.offset_norms, key) else value).half())
+
+    def logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        """After each token."""
+        return self.model(input_ids=tokens[None], use_cache=False).logits[0].contiguous()
