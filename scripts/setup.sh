@@ -6,6 +6,8 @@
 #   scripts/setup.sh python   the linters and the scripts' libraries (in target/tools)
 #   scripts/setup.sh clients  API clients and coding agents, for the server's tests (in target/tools)
 #   scripts/setup.sh nginx    nginx, to test its configuration (a system package)
+#   scripts/setup.sh node     Node.js and npm, for those clients (system packages)
+#   scripts/setup.sh qemu     an emulator, to test on a processor without AVX (a system package)
 #   scripts/setup.sh browser  Chromium (a system package) and Playwright (in target/tools), for the visualizer's tests
 #   scripts/setup.sh zig      a linker that targets an older glibc, for packages (in target/tools)
 #   scripts/setup.sh cmake    CMake and pkg-config, to check packages (system packages)
@@ -103,6 +105,8 @@ for part; do
         fi
         ;;
     nginx) apt_install nginx-light ;;
+    node) command -v npm >/dev/null || apt_install nodejs npm ;;
+    qemu) command -v qemu-x86_64 >/dev/null || apt_install qemu-user ;;
     browser)
         command -v chromium >/dev/null || apt_install chromium fonts-dejavu-core
         pip_install browser pytest==9.2.0 playwright==1.66.1
@@ -115,6 +119,6 @@ for part; do
     cmake) apt_install cmake pkg-config ;;
     windows) install_windows_library ;;
     wine) apt_install gcc-mingw-w64-x86-64-win32 wine wine64 ;;
-    *) fail "unknown part '$part': use llvm, ptxas, python, clients, nginx, browser, zig, cmake, windows or wine" ;;
+    *) fail "unknown part '$part': the head of scripts/setup.sh lists them" ;;
     esac
 done

@@ -5,6 +5,7 @@
 //! `phobos-ir` and `phobos-gguf` cannot use it. What needs the whole engine is in `testkit/fuzzing`.
 
 pub mod mutations;
+pub mod needs;
 pub mod scripted;
 pub mod tiles;
 pub mod tiny;

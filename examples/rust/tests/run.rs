@@ -1,6 +1,7 @@
 use std::ffi::OsStr;
 use std::process::{Command, Output};
 
+use phobos_testkit::needs;
 use phobos_testkit::{reference, scripted, tiny};
 
 fn chat(model: impl AsRef<OsStr>) -> Output {
@@ -19,9 +20,7 @@ fn it_answers_with_a_tiny_model() {
 
 #[test]
 fn it_answers_with_a_real_model() {
-    let Some(model) = std::env::var_os("PHOBOS_TEST_MODEL") else {
-        return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
-    };
+    let Some(model) = needs::real_model() else { return };
     let output = chat(model);
     assert!(String::from_utf8_lossy(&output.stdout).contains("Paris"), "{output:?}");
 }

@@ -22,6 +22,22 @@ MIRROR = (
 )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Under CI a skip is a failure, as in testkit/src/needs.rs. No test here needs a card."""
+    report = yield
+    if report.skipped and os.environ.get("PHOBOS_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"PHOBOS_TEST_NO_SKIPS forbids this skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """The same, for a module that skips as it is imported."""
+    return (yield from pytest_runtest_makereport())
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 

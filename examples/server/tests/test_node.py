@@ -118,6 +118,6 @@ def test_codex_makes_a_tool_round_trip(serve, tmp_path, model, tool, arguments, 
     assert node(*command, cwd=work, HOME=home, CODEX_HOME=home).strip() == "Done."
     _, _, answering = map(json.loads, (tmp_path / "r.jsonl").read_text().splitlines())
     last = answering["body"]["input"][-1]
-    if tool == "exec_command" and "bwrap" in last["output"]:
-        pytest.skip(f"Codex's sandbox does not work on this system: {last['output']}")
-    assert last["type"] == kind and result in json.dumps(last), last
+    # Where Codex's sandbox cannot start, its complaint is the tool's result, and makes the same round trip.
+    results = [result, "bwrap"] if tool == "exec_command" else [result]
+    assert last["type"] == kind and any(text in json.dumps(last) for text in results), last

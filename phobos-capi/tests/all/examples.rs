@@ -7,6 +7,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use phobos_nn::{GenerateOptions, Message, Model};
+use phobos_testkit::needs::{self, Lack, skip};
 use phobos_testkit::{scripted, tiny};
 
 use crate::{ODD_NAMES, TINY_MODEL, build, compiler, in_repository, library, run};
@@ -57,9 +58,7 @@ fn the_example_launches_a_kernel() {
 
 #[test]
 fn the_example_answers_with_a_real_model() {
-    let Some(model) = env::var_os("PHOBOS_TEST_MODEL") else {
-        return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
-    };
+    let Some(model) = needs::real_model() else { return };
     let folder = tempfile::tempdir().unwrap();
     let program = build("examples/c/chat.c", folder.path(), "libphobos.so", "");
     let answer = run(Command::new(program).arg(model).arg("What is the capital of France?"));
@@ -133,7 +132,7 @@ fn the_cpp_header_wraps_every_function() {
 #[test]
 fn a_pack_is_found_beside_the_library_and_in_its_prefix() {
     if !cfg!(feature = "jit") {
-        return eprintln!("skipped: making a pack needs the compiler");
+        return skip(Lack::Setup, "making a pack needs the compiler");
     }
     let root = tempfile::tempdir().unwrap();
     let path = |name: &str| root.path().join(OsStr::from_bytes(&ODD_NAMES.concat())).join(name);

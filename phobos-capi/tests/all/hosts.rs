@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use phobos_nn::{GenerateOptions, Model};
+use phobos_testkit::needs::{Lack, skip};
 
 use crate::{TINY_MODEL, build, in_repository, run};
 
@@ -63,7 +64,7 @@ fn an_old_driver_is_named_and_the_cpu_answers() {
 fn a_processor_without_avx_answers() {
     const EMULATOR: &str = "qemu-x86_64";
     if Command::new(EMULATOR).arg("--version").output().is_err() {
-        return eprintln!("skipped: {EMULATOR} is not installed");
+        return skip(Lack::Setup, format_args!("{EMULATOR} is not installed"));
     }
     let [backend, _] = choice(|program| {
         let mut command = Command::new(EMULATOR);

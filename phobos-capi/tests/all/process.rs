@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use phobos_testkit::needs;
 use phobos_testkit::tiny::Tiny;
 
 use crate::{TINY_MODEL, build, compiler, in_repository, library, run};
@@ -74,12 +75,11 @@ fn a_lack_of_address_space_is_an_error_after_which_calls_work() {
 #[test]
 #[ignore = "slow: runs a model under several hundred limits"]
 fn no_limit_on_address_space_aborts() {
-    let real = std::env::var_os("PHOBOS_TEST_MODEL").map(std::path::PathBuf::from);
+    let real = needs::real_model();
     for stage in ["load", "use"] {
         refusals(&roomy().save(), stage, (1..40).chain((40..600).step_by(7)));
-        match &real {
-            Some(model) => _ = refusals(model, stage, (10..800).step_by(65)),
-            None => eprintln!("skipped: the real model, since PHOBOS_TEST_MODEL is unset"),
+        if let Some(model) = &real {
+            refusals(model, stage, (10..800).step_by(65));
         }
     }
     refusals(&in_repository(TINY_MODEL), "word", [50, 130, 260, 400, 700]);

@@ -1,11 +1,12 @@
 //! What ptxas makes of the generated code.
 
+use std::fs;
 use std::process::Command;
-use std::{env, fs};
 
 use phobos_codegen::Emit;
 use phobos_ir::device::Code;
 use phobos_ir::{Chip, Request};
+use phobos_testkit::needs;
 
 use crate::{cases, uncached};
 
@@ -14,9 +15,9 @@ pub fn ptx_of(code: Code) -> String {
     text
 }
 
-/// ptxas's report, or `None` if there is no ptxas. Any warning or note fails the test.
+/// ptxas's report, or `None` after a skip if there is no ptxas. Any warning or note fails the test.
 pub fn assemble(name: &str, ptx: &str, chip: Chip) -> Option<String> {
-    let ptxas = env::var_os("PHOBOS_TEST_PTXAS")?;
+    let ptxas = needs::ptxas()?;
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("k.ptx"), ptx).unwrap();
     let arguments = ["-v", "-arch", chip.ptx_target().0, "k.ptx", "-o", "k.cubin"];
@@ -29,7 +30,6 @@ pub fn assemble(name: &str, ptx: &str, chip: Chip) -> Option<String> {
 
 #[test]
 fn every_op_compiles_and_assembles_for_each_chip_that_has_it() {
-    let mut assembled = true;
     for chip in Chip::all() {
         for case in cases::all(chip) {
             let name = &case.kernel.contract.name;
@@ -39,11 +39,8 @@ fn every_op_compiles_and_assembles_for_each_chip_that_has_it() {
                 !ptx.contains(".local") && !ptx.contains("call"),
                 "{name} for {chip} leaves registers:\n{ptx}"
             );
-            assembled &= assemble(name, &ptx, chip).is_some();
+            assemble(name, &ptx, chip);
         }
-    }
-    if !assembled {
-        eprintln!("skipped assembling: PHOBOS_TEST_PTXAS is unset");
     }
 }
 
@@ -152,9 +149,8 @@ fn the_register_limit_takes_effect() {
         barrier()
         store(x[127 - ctx.thread, :], row * sum(row))
     }";
-    match assemble("k", &ptx(&Request::text("k.ph", source), Chip::SM_90), Chip::SM_90) {
-        Some(report) => assert!(report.contains("Used 40 registers"), "{report}"),
-        None => eprintln!("skipped: PHOBOS_TEST_PTXAS is unset"),
+    if let Some(report) = assemble("k", &ptx(&Request::text("k.ph", source), Chip::SM_90), Chip::SM_90) {
+        assert!(report.contains("Used 40 registers"), "{report}");
     }
 }
 

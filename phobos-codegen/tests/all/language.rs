@@ -5,6 +5,7 @@ use std::process::Command;
 use phobos_codegen::Emit;
 use phobos_ir::device::{Device, Launch};
 use phobos_ir::{Chip, Request};
+use phobos_testkit::needs::{Lack, skip};
 use phobos_testkit::tiles::{printing, views};
 
 use crate::assembly::{assemble, ptx_of};
@@ -12,9 +13,7 @@ use crate::{card, uncached};
 
 fn assembled(request: &Request, chip: Chip) -> String {
     let ptx = uncached().emit(request, chip, Emit::Ptx).unwrap_or_else(|error| panic!("{error}"));
-    if assemble("the kernel", &ptx, chip).is_none() {
-        eprintln!("skipped assembling: PHOBOS_TEST_PTXAS is unset");
-    }
+    assemble("the kernel", &ptx, chip);
     ptx
 }
 
@@ -124,7 +123,9 @@ fn views_are_right_on_the_card() {
     let Some(card) = card() else { return };
     let compile = |request: &Request| uncached().compile_for(request, card.info()).unwrap();
     views::check_strides_and_tables(&card, &compile);
-    views::check_huge_tensors(&card, &compile);
+    if let Err(error) = views::check_huge_tensors(&card, &compile) {
+        skip(Lack::Card, error);
+    }
 }
 
 /// The driver prints to the process's own output, and a failed assertion ends the process's use of the card.

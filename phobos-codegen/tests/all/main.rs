@@ -24,5 +24,6 @@ fn uncached() -> Compiler {
 
 #[cfg(feature = "mlir")]
 fn card() -> Option<phobos_cuda::Cuda> {
-    phobos_cuda::Cuda::new(0).inspect_err(|cause| eprintln!("skipped: {cause}")).ok()
+    use phobos_testkit::needs::{Lack, skip};
+    phobos_cuda::Cuda::new(0).inspect_err(|cause| skip(Lack::Card, cause)).ok()
 }

@@ -2,6 +2,7 @@
 
 use phobos_ir::Chip;
 use phobos_ir::device::Device;
+use phobos_testkit::needs::{Lack, skip};
 use phobos_testkit::tiles::case::Case;
 use phobos_testkit::tiles::{
     boosting, bounds, examples, library, ops, plain_cores, prefill, random, sums, warpgroups,
@@ -40,11 +41,8 @@ fn assemble_without_spills(examples: impl IntoIterator<Item = Vec<Case>>) {
         let Case { name, request, .. } = &cases[0];
         for chip in Chip::all() {
             let code = uncached().compile(request, chip).unwrap_or_else(|error| panic!("{name}: {error}"));
-            match assemble(name, &ptx_of(code), chip) {
-                Some(report) => {
-                    assert!(report.contains(" 0 bytes spill stores"), "{name} for {chip}:\n{report}")
-                }
-                None => eprintln!("skipped assembling {name} for {chip}: PHOBOS_TEST_PTXAS is unset"),
+            if let Some(report) = assemble(name, &ptx_of(code), chip) {
+                assert!(report.contains(" 0 bytes spill stores"), "{name} for {chip}:\n{report}");
             }
         }
     }
@@ -107,7 +105,7 @@ fn products_are_right_on_the_card() {
 #[test]
 fn warpgroup_products_are_right_on_the_card() {
     let Some(card) = card().filter(|card| card.info().chip == Chip::SM_90) else {
-        return eprintln!("skipped: products by wgmma need an sm_90 card");
+        return skip(Lack::Card, "products by wgmma need an sm_90 card");
     };
     for case in warpgroups::operand_routes().into_iter().chain(warpgroups::nested_loops()) {
         let code = uncached().compile(&case.request, Chip::SM_90);
@@ -129,9 +127,7 @@ fn library() -> [Vec<Case>; 6] {
 fn the_library_assembles() {
     for Case { name, request, .. } in library().iter().map(|cases| &cases[0]) {
         let code = uncached().compile(request, Chip::SM_75).unwrap_or_else(|error| panic!("{name}: {error}"));
-        if assemble(name, &ptx_of(code), Chip::SM_75).is_none() {
-            eprintln!("skipped assembling: PHOBOS_TEST_PTXAS is unset");
-        }
+        assemble(name, &ptx_of(code), Chip::SM_75);
     }
 }
 
@@ -193,7 +189,7 @@ fn every_case_assembles() {
     for (Case { name, request, .. }, chip) in cases.chain(by_warpgroups.map(|case| (case, Chip::SM_90))) {
         let code = uncached().compile(&request, chip).unwrap_or_else(|error| panic!("{name}: {error}"));
         if assemble(&name, &ptx_of(code), chip).is_none() {
-            return eprintln!("skipped: PHOBOS_TEST_PTXAS is unset");
+            return;
         }
     }
 }

@@ -80,7 +80,11 @@ fn a_writer_waits_for_the_guard_and_the_next_one_is_refused() {
         locks.lines().any(|lock| lock.contains(&inode) && lock.contains(state))
     };
     if !is_leased("LEASE") {
-        return eprintln!("skipped: this file system has no leases");
+        // Without leases nothing keeps a writer waiting, and the guard promises only to notice its change.
+        eprintln!("the file has no lease, so only the refusal is checked");
+        drop(guard);
+        drop(File::create(path).unwrap());
+        return assert_refused(watch.guard(), &["model.gguf", "changed"]);
     }
     let writer = std::thread::spawn(move || drop(File::create(path).unwrap()));
     while !is_leased("BREAKING") {

@@ -1,11 +1,12 @@
 use std::fs;
 
 use phobos_gguf::{Format, ModelFile, Result, Tokenizer};
+use phobos_testkit::needs;
 use safetensors::{Dtype, tensor::TensorView};
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 
-use crate::{assert_refused, assert_same_tensors, fixture, folder_from};
+use crate::{assert_refused, assert_same_tensors, fixture};
 
 pub fn tokenizer_fixture() -> Json {
     serde_json::from_slice(&fs::read(fixture("tokenizers.json")).unwrap()).unwrap()
@@ -263,7 +264,7 @@ fn what_is_unknown_or_inconsistent_is_refused_by_name() {
 
 #[test]
 fn smollm2_opens() {
-    let Some(folder) = folder_from("PHOBOS_TEST_MODEL") else { return };
+    let Some(folder) = needs::real_model() else { return };
     let file = ModelFile::open(folder).unwrap();
     assert_eq!(file.tensors().len(), 30 * 9 + 2);
     assert_eq!(file.tensor("token_embd.weight").unwrap().shape(), [576, 49152]);

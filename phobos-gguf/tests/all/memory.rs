@@ -5,9 +5,9 @@ use std::cell::Cell;
 use std::io::ErrorKind;
 
 use phobos_gguf::{EncodeError, Error, Format, ModelFile, Result, Tensor, Tokenizer};
+use phobos_testkit::needs;
 
 use crate::folder::Folder;
-use crate::folder_from;
 use crate::gguf::{bytes_of, tiny};
 use crate::tokenizer::SENTENCEPIECE;
 
@@ -86,7 +86,7 @@ fn a_model_that_memory_cannot_hold_is_an_error() {
         config["list"] = vec![serde_json::json!({"a": 1}); 20_000].into()
     });
     assert_fallible(|| Tokenizer::new(&folder.open()?));
-    if let Some(real) = folder_from("PHOBOS_TEST_MODEL") {
+    if let Some(real) = needs::real_model() {
         assert_fallible(|| Tokenizer::new(&ModelFile::open(&real)?));
     }
 }

@@ -2,12 +2,13 @@ use std::fs;
 use std::sync::LazyLock;
 
 use phobos_gguf::{EncodeError, ModelFile, Tokenizer, Value, Writer};
+use phobos_testkit::needs;
 use proptest::prelude::*;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use crate::folder::{Folder, tokenizer_fixture};
-use crate::{assert_refused, folder_from, reopen, seeded};
+use crate::{assert_refused, reopen, seeded};
 
 /// Those that a folder can be recognised as. Nothing in `glm4`'s tells it from `llama-bpe`.
 const PRE_TOKENIZERS: [&str; 7] = ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "minicpm5", "tekken"];
@@ -51,7 +52,7 @@ fn every_pre_tokenizer_is_recognised_and_matches_pythons_tokenizers() {
 
 #[test]
 fn smollm2_matches_pythons_tokenizers() {
-    let Some(folder) = folder_from("PHOBOS_TEST_MODEL") else { return };
+    let Some(folder) = needs::real_model() else { return };
     let tokenizer = Tokenizer::new(&ModelFile::open(folder).unwrap()).unwrap();
     let fixture = tokenizer_fixture();
     assert_ids(&tokenizer, &fixture["texts"], &fixture["smollm2"]);
@@ -99,9 +100,8 @@ fn the_pre_tokenizer_decides_on_bos_only_where_the_file_does_not() {
 
 #[test]
 fn real_vocabularies_give_llama_cpps_expected_ids() {
-    let Some(shared) = folder_from("PHOBOS_TEST_SHARED") else { return };
     for name in ["gpt-2", "llama-spm"] {
-        let path = shared.join(format!("public/vocab/ggml-vocab-{name}.gguf"));
+        let Some(path) = needs::public_file(&format!("vocab/ggml-vocab-{name}.gguf")) else { return };
         let tokenizer = Tokenizer::new(&ModelFile::open(&path).unwrap()).unwrap();
         let [texts, lines] =
             ["inp", "out"].map(|kind| fs::read_to_string(path.with_added_extension(kind)).unwrap());
@@ -240,8 +240,8 @@ fn a_marker_ends_a_turn_only_in_the_formats_where_it_does() {
 
 #[test]
 fn deepseeks_qwen_distills_are_tokenized_as_llama_cpp_does() {
-    let Some(shared) = folder_from("PHOBOS_TEST_SHARED") else { return };
-    let file = ModelFile::open(shared.join("public/vocab/ggml-vocab-gpt-2.gguf")).unwrap();
+    let Some(path) = needs::public_file("vocab/ggml-vocab-gpt-2.gguf") else { return };
+    let file = ModelFile::open(path).unwrap();
     let tokenizer = built(Writer::from(&file).set("tokenizer.ggml.pre", "deepseek-r1-qwen"));
     let expected = [1026, 6, 50, 220, 16, 17, 18, 19, 20, 21, 22, 10571, 11, 220, 357, 16370, 8, 628, 1497];
     assert_eq!(tokenizer.encode("It'S 1234567 km,  (far)\n\n away"), expected);

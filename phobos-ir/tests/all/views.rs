@@ -22,7 +22,7 @@ fn strides_and_tables_reach_the_right_elements() {
 
 #[test]
 fn offsets_past_4_gib_do_not_wrap() {
-    check_huge_tensors(&Simulator::new(Chip::SM_80).memory_bytes(6 << 30), &for_chip(Chip::SM_80));
+    check_huge_tensors(&Simulator::new(Chip::SM_80).memory_bytes(6 << 30), &for_chip(Chip::SM_80)).unwrap();
 }
 
 #[test]

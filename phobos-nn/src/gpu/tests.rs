@@ -1,12 +1,13 @@
 //! ptxas must take the engine's kernels. Their values are checked through the public API, in `tests/`.
 
 use std::collections::HashSet;
+use std::fs;
 use std::process::Command;
-use std::{env, fs};
 
 use phobos_codegen::{Compiler, Emit};
 use phobos_gguf::{Format, ModelFile};
 use phobos_ir::Chip;
+use phobos_testkit::needs;
 use phobos_testkit::tiny::Tiny;
 
 use super::persistent;
@@ -14,9 +15,7 @@ use super::plan::Plan;
 use crate::{LoadOptions, models};
 
 fn assemble_all(tiny: &Tiny, chip: Chip) {
-    let Some(ptxas) = env::var_os("PHOBOS_TEST_PTXAS") else {
-        return eprintln!("skipped: assembling the engine's kernels, since PHOBOS_TEST_PTXAS is unset");
-    };
+    let Some(ptxas) = needs::ptxas() else { return };
     let graph = models::build(&ModelFile::open(tiny.save()).unwrap(), &LoadOptions::new()).unwrap();
     let [plan, offloading] = [false, true].map(|offloads| Plan::new(&graph, offloads).unwrap());
     let variants: HashSet<_> = plan.variants(chip).into_iter().chain(offloading.variants(chip)).collect();

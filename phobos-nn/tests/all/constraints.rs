@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use phobos_nn::{Constraint, Error, FinishReason, GenerateOptions, Message, Model, Tool, ToolChoice};
+use phobos_testkit::needs;
 use phobos_testkit::scripted::parrot;
 use phobos_testkit::tiny::{CHATML, FIRST_WORD, Tiny, save};
 use serde_json::{Value as Json, json};
@@ -206,9 +207,7 @@ fn a_call_with_no_tag_and_an_answer_may_start_alike() {
 
 #[test]
 fn smollm2_answers_within_a_schema() {
-    let Some(folder) = std::env::var_os("PHOBOS_TEST_MODEL") else {
-        return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
-    };
+    let Some(folder) = needs::real_model() else { return };
     let schema = json!({"type": "object", "properties": {"capital": {"type": "string", "maxLength": 20}},
         "required": ["capital"], "additionalProperties": false});
     let options = held_to(Constraint::json_schema(&schema.to_string())).temperature(0.0).max_tokens(40);

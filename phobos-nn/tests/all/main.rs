@@ -41,6 +41,7 @@ use std::sync::LazyLock;
 use phobos_cuda::Cuda;
 use phobos_gguf::ModelFile;
 use phobos_nn::{Device, LoadOptions, Model};
+use phobos_testkit::needs::{Lack, skip};
 
 /// A way to run a model. The tests of values and sessions go through every one.
 struct Target {
@@ -73,9 +74,8 @@ fn targets() -> Vec<Target> {
 
 /// The card, if there is one. Otherwise the simulator, as one chip for each way of streaming weights.
 fn gpus() -> Vec<Device> {
-    static CARD: LazyLock<bool> = LazyLock::new(|| {
-        Cuda::new(0).inspect_err(|why| eprintln!("skipped: the tests on a card, since {why}")).is_ok()
-    });
+    static CARD: LazyLock<bool> =
+        LazyLock::new(|| Cuda::new(0).inspect_err(|why| skip(Lack::Card, why)).is_ok());
     let simulated = |chip: &str| Device::Simulator { chip: chip.into() };
     if *CARD { vec![Device::Cuda(0)] } else { ["sm_75", "sm_86", "sm_90"].map(simulated).into() }
 }
@@ -98,15 +98,6 @@ fn cpu() -> LoadOptions {
 
 fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
-}
-
-/// A file among the checks that are too large for the repository, unless the test must be skipped.
-fn shared(name: &str) -> Option<PathBuf> {
-    let folder = std::env::var_os("PHOBOS_TEST_SHARED");
-    if folder.is_none() {
-        eprintln!("skipped: the test of {name}, since PHOBOS_TEST_SHARED is unset");
-    }
-    Some(Path::new(&folder?).join(name))
 }
 
 /// For a test that looks at the whole process. Runs it again in one of its own, and says whether this is that.

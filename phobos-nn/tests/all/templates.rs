@@ -4,10 +4,11 @@ use std::fs;
 use std::process::Command;
 
 use phobos_nn::{Error, GenerateOptions, Message, Model, Result, Role, Tool, ToolCall};
+use phobos_testkit::needs;
 use serde_json::{Value as Json, json};
 
 use crate::chat::with_template;
-use crate::{data, shared};
+use crate::data;
 
 const QWEN35: &str = "Qwen3.5-4B";
 const TEMPLATES: [&str; 6] = [
@@ -20,7 +21,7 @@ const TEMPLATES: [&str; 6] = [
 ];
 
 fn model_of(name: &str) -> Option<Model> {
-    let path = shared(&format!("public/templates/{name}.jinja"))?;
+    let path = needs::public_file(&format!("templates/{name}.jinja"))?;
     Some(with_template(&fs::read_to_string(path).unwrap(), false))
 }
 
@@ -87,9 +88,7 @@ fn options(variables: &Json) -> GenerateOptions {
 
 #[test]
 fn real_templates_render_as_pythons_jinja_does() {
-    let Some(python) = std::env::var_os("PHOBOS_TEST_PYTHON") else {
-        return eprintln!("skipped: PHOBOS_TEST_PYTHON, a Python with jinja2, is not set");
-    };
+    let Some(python) = needs::python() else { return };
     let (conversation, mut cases) = (conversation(), Vec::new());
     for turns in [0..2, 1..2, 0..4, 1..5, 1..6, 0..9] {
         for tools in [Json::Null, tools()] {
@@ -109,7 +108,7 @@ fn real_templates_render_as_pythons_jinja_does() {
     for name in TEMPLATES {
         let Some(model) = model_of(name) else { return };
         let mut command = Command::new(&python);
-        command.arg(data("render_template.py")).args(shared(&format!("public/templates/{name}.jinja")));
+        command.arg(data("render_template.py")).args(needs::public_file(&format!("templates/{name}.jinja")));
         let output = command.stdin(input.reopen().unwrap()).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let expected: Vec<Option<String>> = serde_json::from_slice(&output.stdout).unwrap();

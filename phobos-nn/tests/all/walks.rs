@@ -1,8 +1,7 @@
 //! A real model, against the greedy walks that transformers took with it.
 
-use std::path::PathBuf;
-
 use phobos_nn::{Format, GenerateOptions, Message, Model, Role};
+use phobos_testkit::needs;
 use phobos_testkit::reference;
 use serde_json::{Value, from_value};
 
@@ -13,9 +12,7 @@ const NEAR_TIE: f64 = 0.02;
 
 #[test]
 fn smollm2_follows_the_reference_walks() {
-    let Some(folder) = std::env::var_os("PHOBOS_TEST_MODEL").map(PathBuf::from) else {
-        return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
-    };
+    let Some(folder) = needs::real_model() else { return };
     let recorded: Value =
         serde_json::from_slice(&std::fs::read(reference("smollm2-walks.json")).unwrap()).unwrap();
     for target in targets().iter().filter(|target| target.fast) {
@@ -46,9 +43,7 @@ fn smollm2_follows_the_reference_walks() {
 
 #[test]
 fn a_q8_0_cache_barely_changes_smollm2() {
-    let Some(folder) = std::env::var_os("PHOBOS_TEST_MODEL") else {
-        return eprintln!("skipped: PHOBOS_TEST_MODEL does not name the SmolLM2-135M-Instruct folder");
-    };
+    let Some(folder) = needs::real_model() else { return };
     let recorded: Value =
         serde_json::from_slice(&std::fs::read(reference("smollm2-walks.json")).unwrap()).unwrap();
     let ids = |key: &str| from_value::<Vec<u32>>(recorded["walks"][1][key].clone()).unwrap();

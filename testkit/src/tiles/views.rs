@@ -1,7 +1,7 @@
 //! Tensors with a row stride, behind a table of addresses, and over 4 GiB. These run on any device.
 
 use phobos_ir::Scalar::{F16, F32, U8};
-use phobos_ir::device::{Code, Device, Launch, Memory, Region};
+use phobos_ir::device::{Code, Device, DeviceError, Launch, Memory, Region};
 use phobos_ir::{Argument, Request};
 
 pub const PRODUCT: &str = "@launch(128) @grid(1) @tensorcore @dynshared
@@ -127,11 +127,15 @@ pub fn check_strides_and_tables<D: Device>(device: &D, compile: &dyn Fn(&Request
     }
 }
 
-pub fn check_huge_tensors<D: Device>(device: &D, compile: &dyn Fn(&Request) -> Code) {
+/// Gives an error only if the device cannot allocate 5 GiB, and panics on a wrong value.
+pub fn check_huge_tensors<D: Device>(
+    device: &D,
+    compile: &dyn Fn(&Request) -> Code,
+) -> Result<(), DeviceError> {
     let rig = Rig { device, stream: device.stream().unwrap(), compile };
     let shape = [5, (1 << 30) + 16];
     let bytes = shape[0] * shape[1];
-    let Ok(memory) = device.allocate(bytes) else { return eprintln!("skipped: the device lacks 5 GiB") };
+    let memory = device.allocate(bytes)?;
     let (region, out) = (memory.region(), device.allocate(4 * 5 * 32).unwrap());
     let floats: Vec<f32> = (0..32).map(|i| 1.0 / (i + 3) as f32).collect();
     let tail: Vec<u8> = floats.iter().flat_map(|value| value.to_le_bytes()).collect();
@@ -150,4 +154,5 @@ pub fn check_huge_tensors<D: Device>(device: &D, compile: &dyn Fn(&Request) -> C
     let last: Vec<f32> = tail[96..].iter().map(|&byte| byte.into()).collect();
     assert_eq!(rig.floats(out.region()), [&last[..], &last, &floats, &floats, &last].concat());
     assert_eq!(rig.floats(region.part(bytes - 256, 128)), [7.0; 32]);
+    Ok(())
 }

@@ -1,5 +1,6 @@
 use std::fs;
 
+use phobos_testkit::needs;
 use safetensors::Dtype;
 use serde_json::Value as Json;
 
@@ -53,14 +54,13 @@ fn launch_binds_parameters_by_name_and_writes_every_tensor() {
 #[test]
 fn compile_reports_on_standard_error_and_marks_lines() {
     let (home, line) = (home(), "compile k.ph --kernel saxpy --report --line-info");
-    let ptxas = std::env::var_os("PHOBOS_TEST_PTXAS").map(std::path::PathBuf::from);
+    let ptxas = needs::ptxas();
     let folder = ptxas.as_deref().and_then(|ptxas| ptxas.parent());
     let (ptx, report) = home.phobos(line).env("PATH", folder.unwrap_or("".as_ref())).streams();
     assert!(ptx.contains(".loc") && ptx.contains("k.ph") && !ptx.contains("barriers"), "{ptx}");
     assert!(report.contains("barriers: 0 kept") && report.contains("registers: "), "{report}");
-    match folder {
-        Some(_) => assert!(report.contains("with 0 bytes of spills, by ptxas"), "{report}"),
-        None => eprintln!("skipped the registers: PHOBOS_TEST_PTXAS is unset"),
+    if folder.is_some() {
+        assert!(report.contains("with 0 bytes of spills, by ptxas"), "{report}");
     }
 }
 

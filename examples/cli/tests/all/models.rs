@@ -3,6 +3,7 @@ use std::process::Stdio;
 
 use phobos_gguf::{ModelFile, Tokenizer, Writer};
 use phobos_nn::{Device, GenerateOptions, LoadOptions, Message, Model};
+use phobos_testkit::needs;
 use safetensors::Dtype;
 use serde_json::{Value as Json, json};
 
@@ -262,9 +263,7 @@ fn refusals_name_the_file_and_the_cause() {
 
 #[test]
 fn smollm2_answers_as_transformers_does() {
-    let Some(model) = std::env::var_os("PHOBOS_TEST_MODEL") else {
-        return eprintln!("skipped: PHOBOS_TEST_MODEL is not set");
-    };
+    let Some(model) = needs::real_model() else { return };
     let home = Home::new();
     let mut command = home.phobos("run --temp 0 -n 13 -m");
     let output = command.arg(model).arg("Why is the sky blue? Explain it simply.").succeeds();
