@@ -17,63 +17,34 @@
 
 #![warn(missing_docs)]
 
-// From the top down: session and reply -> engine -> backend (cpu, gpu) <- graph <- models.
-mod alignment;
+// Imports go one way: api -> text -> engine -> backend -> graph <- arch. Any may use error, host and stack.
+mod api;
+mod arch;
 mod backend;
-mod budget;
-mod chat;
-mod constraint;
-mod cpu;
-mod device;
-mod encoder;
 mod engine;
 mod error;
-mod events;
-mod feed;
-mod gpu;
 mod graph;
-mod guest;
 mod host;
-mod identity;
-mod infill;
-mod kernel_constants;
-mod layout;
-mod model;
-mod models;
-mod options;
-mod reply;
-mod sampling;
-mod saves;
-mod session;
-mod split;
 mod stack;
 mod text;
 
-#[cfg(test)]
-mod scripted;
-
 pub use phobos_gguf::Format;
 
-pub use self::alignment::AnswerToken;
-pub use self::budget::ExpertCache;
-#[cfg(fuzzing)]
-pub use self::chat::fuzzing;
-pub use self::chat::{Message, Role, Tool, ToolCall, ToolChoice};
-pub use self::constraint::Constraint;
-pub use self::device::{Device, DeviceInfo, Memory};
-pub use self::engine::{CacheUse, Canceller, Waiter};
+pub use self::api::{
+    Fed, FinishReason, GenerateOptions, LoadOptions, Model, ModelInfo, PendingFeed, Reply, Session, Trial,
+    Tuning, Usage, kernel_requests, tune,
+};
+pub use self::arch::architectures;
+pub use self::backend::{Device, DeviceInfo, ExpertCache, LoadCanceller, Memory, Progress, Stage};
+pub use self::engine::{CacheUse, Canceller, Logprobs, Slices, Waiter};
 pub use self::error::{Error, Result};
-pub use self::events::Event;
-pub use self::feed::{Fed, PendingFeed};
-pub use self::gpu::{Trial, Tuning, kernel_requests, tune};
-pub use self::guest::Slices;
 pub use self::host::require_host_memory;
-pub use self::model::{Model, ModelInfo};
-pub use self::models::architectures;
-pub use self::options::{LoadCanceller, LoadOptions, Progress, Stage};
-pub use self::reply::{FinishReason, Reply, Usage};
-pub use self::sampling::{GenerateOptions, Logprobs};
-pub use self::session::Session;
+pub use self::text::alignment::AnswerToken;
+#[cfg(fuzzing)]
+pub use self::text::chat::fuzzing;
+pub use self::text::chat::{Message, Role, Tool, ToolCall, ToolChoice};
+pub use self::text::constraint::Constraint;
+pub use self::text::events::Event;
 
 // Callers rely on these, and a new field could take one away unnoticed.
 const _: () = {

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 
 use super::cache::{Sequence, SequenceId};
 use super::lookup::Lookup;
+use super::sampler::{Dice, Logprobs, Sampler, TokenFilter};
+use super::sampling_params::SamplingParams;
 use crate::backend::{NO_TOKEN, PAGE, STEADY_ROWS};
-use crate::constraint::Guide;
-use crate::sampling::{Dice, Sampler};
-use crate::{Error, GenerateOptions, Logprobs, Result};
+use crate::{Error, Result};
 
 /// How many tokens a reply may run ahead of its reader. That keeps it in the batch between two pulls.
 const LEAD: usize = 32;
@@ -115,8 +115,8 @@ impl Job {
         prompt: &[u32],
         count: usize,
         marks: Vec<usize>,
-        guide: Option<Guide>,
-        options: &GenerateOptions,
+        guide: Option<Box<dyn TokenFilter>>,
+        options: &SamplingParams,
     ) -> Job {
         let dice = Dice::new(options);
         Job {

@@ -14,6 +14,9 @@ mod pace;
 mod pause;
 mod pool;
 mod prefixes;
+pub(crate) mod records;
+mod sampler;
+mod sampling_params;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -33,11 +36,15 @@ use self::job::Demand;
 pub(crate) use self::job::{Guesses, Job};
 pub(crate) use self::pace::Limit;
 use self::pace::Pacer;
+pub use self::pace::Slices;
 pub(crate) use self::pause::Reopen;
+pub use self::sampler::Logprobs;
+pub(crate) use self::sampler::TokenFilter;
+pub(crate) use self::sampling_params::{SamplingParams, Settings};
 use self::schedule::Schedule;
 pub use self::waiter::Waiter;
-use crate::backend::{Backend, PAGE, TENDING_PERIOD};
-use crate::{Error, ExpertCache, Logprobs, Memory, Result, Slices, host};
+use crate::backend::{Backend, ExpertCache, Memory, PAGE, TENDING_PERIOD};
+use crate::{Error, Result, host};
 
 pub(crate) struct Engine {
     shared: Arc<Shared>,

@@ -2,8 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use crate::Slices;
 use crate::backend::Slice;
+
+/// The GPU time that a model has taken under its present pace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Slices {
+    /// How many slices have begun.
+    pub count: u64,
+    /// The time of the longest.
+    pub longest: Duration,
+    /// The time of them all.
+    pub total: Duration,
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limit {

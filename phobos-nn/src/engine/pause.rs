@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::thread;
 
 use super::Engine;
-use crate::backend::{Backend, Batch, Held, Output, PageId, SlotId, Want};
-use crate::layout::Layout;
-use crate::{Error, Memory, Result, host};
+use crate::backend::layout::Layout;
+use crate::backend::{Backend, Batch, Held, Memory, Output, PageId, SlotId, Want};
+use crate::{Error, Result, host};
 
 /// Makes a backend like the one that the model was loaded with, under another limit on its memory if one is given.
 pub(crate) type Reopen = dyn Fn(Option<u64>) -> Result<Box<dyn Backend>> + Send + Sync;

@@ -6,8 +6,7 @@ use std::ops::Range;
 use super::cache::{Cache, Chore, SequenceId};
 use super::job::{Demand, Job, Reader};
 use crate::Error;
-use crate::backend::{Batch, Fed, Output, PAGE, REVOCABLE_ROWS, STEADY_ROWS, Want};
-use crate::sampling::Draw;
+use crate::backend::{Batch, Draw, Fed, Output, PAGE, REVOCABLE_ROWS, STEADY_ROWS, Want};
 
 /// The tallest tile of the prompts' products. A pass that replies are waiting on takes at least so many rows of
 /// prompts and fills whole tiles, which makes 512 rows: more would stall the replies for little gain.

@@ -4,11 +4,11 @@
 //! states; and its pages.
 
 use super::driver::{Driver, do_chores};
+use super::records::{Reader, Writer};
 use super::{Engine, SequenceId};
 use crate::Result;
 use crate::backend::{Held, PAGE};
 use crate::error::contain;
-use crate::saves::{Reader, Writer};
 
 impl Engine {
     /// Writes what is computed of a sequence's first `length` tokens, and nothing of any other text.

@@ -13,6 +13,7 @@ mod fuzzing;
 mod gpu;
 mod guest;
 mod hosts;
+mod layers;
 mod loading;
 mod offload;
 mod oracle;

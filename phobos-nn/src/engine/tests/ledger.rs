@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use phobos_testkit::tiny::{END_OF_TURN, FIRST_WORD};
 
+use crate::backend::layout::Layout;
 use crate::backend::{Backend, Batch, Held, Output, PAGE, PageId, STEADY_ROWS, SlotId, Want};
-use crate::layout::Layout;
 use crate::{Error, Memory, Result};
 
 pub const MAX_ROWS: usize = 24;

@@ -44,9 +44,7 @@ impl Setup {
     fn load(self) -> (Model, Arc<Controls>) {
         let tiny = Tiny::of(if self.is_recurrent { "qwen35" } else { "llama" });
         let file = Tiny { width: 8, hidden: 8, head_size: 2, delta_head_size: 2, ..tiny }.save();
-        let state_bytes = crate::models::build(&ModelFile::open(&file).unwrap(), &LoadOptions::new())
-            .unwrap()
-            .state_bytes();
+        let state_bytes = crate::arch::build(&ModelFile::open(&file).unwrap()).unwrap().state_bytes();
         let options = (LoadOptions::new().context(self.context).sequences(self.sequences))
             .share_prefixes(self.shares)
             .snapshot_limit(self.snapshots * state_bytes);

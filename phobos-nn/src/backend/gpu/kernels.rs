@@ -1,0 +1,116 @@
+//! The engine's `.ph` files, compiled and loaded for one model.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
+
+use phobos_gguf::Format;
+use phobos_ir::device::Device;
+use phobos_ir::{Request, env};
+
+use crate::backend::{BackendOptions, Progress, Stage};
+use crate::{Error, Result, host};
+
+/// Each file under `kernels/`, by its path there. The build script lists them.
+const SOURCES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernel_sources.rs"));
+
+pub(super) fn sources_digest() -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(SOURCES)
+}
+
+/// The compiler cannot survive a failed allocation, so under a limit on address space it starts only with plenty.
+pub(super) fn require_room_to_compile() -> Result<()> {
+    /// Three deep stacks, and an arena of glibc's for each of their threads.
+    const BYTES_PER_CORE: u64 = 512 << 20;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+    host::require_margin(cores.min(16) * BYTES_PER_CORE, "compiling kernels")
+}
+
+/// A kernel's file with its settings.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Variant {
+    /// Its path under `kernels/`, without `.ph`.
+    pub file: &'static str,
+    settings: Vec<(&'static str, String)>,
+    /// The settings that name files.
+    modules: Vec<(&'static str, String)>,
+}
+
+impl Variant {
+    pub fn of(file: &'static str) -> Self {
+        Self { file, settings: Vec::new(), modules: Vec::new() }
+    }
+
+    pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.settings.push((name, value.to_string()));
+        self
+    }
+
+    pub fn format(self, name: &'static str, format: Format) -> Self {
+        self.set_file(name, &format!("quant/formats/{}", format.name().to_ascii_lowercase()))
+    }
+
+    /// Sets a parameter to a file, named as [`Variant::file`] is.
+    pub fn set_file(mut self, name: &'static str, file: &str) -> Self {
+        self.modules.push((name, file.to_owned()));
+        self
+    }
+
+    /// Sets a parameter to a file, and takes on that file's settings.
+    pub fn module(mut self, name: &'static str, module: &Variant) -> Self {
+        self.settings.extend_from_slice(&module.settings);
+        self.set_file(name, module.file)
+    }
+
+    pub fn request(&self) -> Request {
+        let folder = env::KERNEL_SOURCE_DIR.path();
+        let path = |name: &str| folder.as_deref().unwrap_or(Path::new("")).join(name);
+        // The host was built with these constants, so a folder of sources must not replace them.
+        let embedded = SOURCES.iter().filter(|(name, _)| folder.is_none() || name.ends_with("/constants.ph"));
+        let request = embedded
+            .fold(Request::file(path(&format!("{}.ph", self.file))), |request, (name, text)| {
+                request.with_file(&path(name).to_string_lossy(), text)
+            });
+        let request = self.settings.iter().fold(request, |request, (name, value)| request.set(name, value));
+        // The compiler takes these paths from the kernel's own folder.
+        let root = "../".repeat(self.file.matches('/').count());
+        self.modules
+            .iter()
+            .fold(request, |request, (name, file)| request.set(name, format!("{root}{file}.ph")))
+    }
+}
+
+pub(super) struct Kernels<D: Device> {
+    functions: HashMap<Variant, D::Function>,
+}
+
+impl<D: Device> Kernels<D> {
+    pub fn load(device: &D, distinct: Vec<Variant>, options: &BackendOptions) -> Result<Self> {
+        // The compiler sees a cancel for itself.
+        let report = |done: usize, total: usize| {
+            _ = options.report(Progress {
+                stage: Stage::CompilingKernels,
+                done: done as u64,
+                total: total as u64,
+            });
+        };
+        let requests: Vec<Request> = distinct.iter().map(Variant::request).collect();
+        let functions = options.compiler().load_all(&requests, device, report)?;
+        Ok(Self { functions: distinct.into_iter().zip(functions).collect() })
+    }
+
+    pub fn get(&self, variant: &Variant) -> Result<&D::Function> {
+        self.functions.get(variant).ok_or_else(|| Error::Internal(format!("{variant:?} was not loaded")))
+    }
+}
+
+impl From<phobos_codegen::Error> for Error {
+    fn from(error: phobos_codegen::Error) -> Error {
+        match error {
+            phobos_codegen::Error::Device(error) => error.into(),
+            phobos_codegen::Error::NotCached { .. } => Error::DeviceUnavailable(error.to_string()),
+            phobos_codegen::Error::Cancelled => Error::Cancelled,
+            _ => Error::KernelCompile(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! A product with a matrix, with its prologue and its epilogue.
+
+use phobos_gguf::Format;
+
+use super::Stage;
+pub(in crate::backend::gpu) use super::prologue::Prologue;
+use super::tiling::{MAX_SPLIT_K_TILE, Tiling, blocks_per_sm, tile_sizes};
+use super::transform::Transform;
+use crate::Result;
+use crate::backend::STEADY_ROWS;
+use crate::backend::gpu::calls::{Arguments, Buffer, Calls, Grid, Place};
+use crate::backend::gpu::kernels::Variant;
+use crate::backend::gpu::parts::{Part, Piece};
+use crate::backend::gpu::plan::{Fuser, unfusable};
+use crate::backend::kernel_constants::linear::{K_CHUNK, QUEUE_WORDS, TILE_M, TILE_STRIPS};
+use crate::backend::kernel_constants::quant::STRIP;
+
+pub(in crate::backend::gpu) const RESIDUAL: Buffer = Buffer("residual");
+/// What a projection of the residual gives.
+pub(in crate::backend::gpu) const WIDE: Buffer = Buffer("wide");
+/// What attention or a delta net gives.
+pub(in crate::backend::gpu) const MIXER_OUTPUT: Buffer = Buffer("mixer output");
+pub(in crate::backend::gpu) const ACTIVATIONS: Buffer = Buffer("activations");
+const ROTATED: Buffer = Buffer("rotated");
+
+/// The names that `linear/matrix.ph` has for its parts.
+const PART_NAMES: [[&str; 4]; 4] = [
+    ["FORMAT_A", "OUTPUTS_A", "matrix.a", "part_blocks.a"],
+    ["FORMAT_B", "OUTPUTS_B", "matrix.b", "part_blocks.b"],
+    ["FORMAT_C", "OUTPUTS_C", "matrix.c", "part_blocks.c"],
+    ["FORMAT_D", "OUTPUTS_D", "matrix.d", "part_blocks.d"],
+];
+
+/// A file of `kernels/linear/epilogues/`, with its settings, and its arguments, whose names start with `epilogue.`.
+#[derive(Clone)]
+pub(in crate::backend::gpu) struct Epilogue {
+    pub file: Variant,
+    pub arguments: Arguments,
+}
+
+impl Epilogue {
+    pub fn store(buffer: Buffer, stack: &Stack) -> Epilogue {
+        Epilogue::values("linear/epilogues/store", buffer.rows(stack.outputs()))
+    }
+
+    pub fn residual_add(buffer: Buffer, stack: &Stack) -> Epilogue {
+        Epilogue::values("linear/epilogues/residual_add", buffer.rows(stack.outputs()))
+    }
+
+    /// SwiGLU of interleaved rows.
+    pub fn swiglu(buffer: Buffer, stack: &Stack) -> Epilogue {
+        Epilogue::values("linear/epilogues/swiglu", buffer.rows(stack.outputs() / 2))
+    }
+
+    fn values(file: &'static str, place: Place) -> Epilogue {
+        Epilogue { file: Variant::of(file), arguments: Arguments::new().tensor("epilogue.values", place) }
+    }
+}
+
+/// The matrix of a projection: parts of the plan, one below the other.
+#[derive(Clone)]
+pub(in crate::backend::gpu) struct Stack {
+    /// Each part's index, format and rows.
+    parts: Vec<(usize, Format, usize)>,
+    /// The first output of each piece. Pieces are padded to whole strips.
+    pub offsets: Vec<usize>,
+}
+
+impl Stack {
+    pub fn outputs(&self) -> usize {
+        self.parts.iter().map(|&(.., rows)| rows).sum()
+    }
+
+    /// Shares `blocks` out between the parts, at least one to each, so that the busiest block has the least to do.
+    fn part_blocks(&self, blocks: usize) -> Vec<usize> {
+        let mut part_blocks = vec![1; self.parts.len()];
+        for _ in part_blocks.len()..blocks {
+            let load = |&index: &usize| {
+                let (_, format, rows) = self.parts[index];
+                // Below 3 bits a weight, unpacking sets the pace. Above 16, the device holds f16.
+                let bits = (64 * format.block_bytes() / format.block_weights()).clamp(8 * 3, 8 * 16);
+                let strips = rows / STRIP;
+                if strips > part_blocks[index] { strips.div_ceil(part_blocks[index]) * bits } else { 0 }
+            };
+            let busiest = (0..part_blocks.len()).rev().max_by_key(load).unwrap_or(0);
+            part_blocks[busiest] += 1;
+        }
+        part_blocks
+    }
+}
+
+impl Fuser<'_> {
+    /// Neighbours of one format share a part.
+    pub fn stack(&mut self, pieces: Vec<Piece>) -> Result<Stack> {
+        let alike = pieces.chunk_by(|a, b| a.matrix.format() == b.matrix.format());
+        let parts = alike.map(|pieces| self.part(Part { pieces: pieces.to_vec(), interleaved: false }));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        if parts.len() > PART_NAMES.len() {
+            return unfusable(format!("a projection in {} formats", parts.len()));
+        }
+        Ok(self.stack_of(&parts))
+    }
+
+    pub fn stack_of(&self, parts: &[usize]) -> Stack {
+        let pieces = parts.iter().flat_map(|&part| &self.parts[part].pieces);
+        Stack {
+            offsets: pieces.scan(0, |end, piece| Some(std::mem::replace(end, *end + piece.rows()))).collect(),
+            parts: parts
+                .iter()
+                .map(|&part| (part, self.parts[part].format(), self.parts[part].rows()))
+                .collect(),
+        }
+    }
+
+    pub fn project(&mut self, name: &'static str, prologue: Prologue, stack: Stack, epilogue: Epilogue) {
+        self.push(Projection { name, prologue, stack, epilogue });
+    }
+}
+
+#[derive(Clone)]
+pub(in crate::backend::gpu) struct Projection {
+    /// What the pass report calls it.
+    pub name: &'static str,
+    pub prologue: Prologue,
+    pub stack: Stack,
+    pub epilogue: Epilogue,
+}
+
+impl Stage for Projection {
+    fn call(&self, calls: &mut Calls) {
+        self.call_on(calls, calls.shape.rows);
+    }
+}
+
+/// The blocks of a decode stage. The persistent kernel has as many, and so runs them in one round.
+pub(in crate::backend::gpu) fn decode_blocks(calls: &Calls) -> usize {
+    calls.multiprocessors
+}
+
+/// Where the producer warps of `kernels/linear/loaders/bulk.ph` queue.
+pub(in crate::backend::gpu) fn queues(calls: &Calls) -> Place {
+    Place::Scratch(
+        Buffer("queues"),
+        size_of::<[u64; QUEUE_WORDS]>() * decode_blocks(calls).max(PART_NAMES.len()),
+    )
+}
+
+impl Projection {
+    pub fn call_on(&self, calls: &mut Calls, rows: usize) {
+        // Each block of decode rotates the input for itself, which is quicker than a stage for a few rows.
+        if rows > STEADY_ROWS && self.prologue.hadamard.is_some() {
+            Transform { prologue: self.prologue.clone(), inverse: false, to: ROTATED }.call_on(calls, rows);
+            return Projection { prologue: Prologue::plain(ROTATED, self.prologue.width), ..self.clone() }
+                .call_on(calls, rows);
+        }
+        let mut arguments = self.epilogue.arguments.clone();
+        for (&(part, ..), [_, _, name, _]) in self.stack.parts.iter().zip(PART_NAMES) {
+            arguments = arguments.tensor(name, Place::Part(part));
+        }
+        if rows <= STEADY_ROWS {
+            self.matvec(calls, rows, arguments.and(&self.prologue.arguments()))
+        } else {
+            self.gemm(calls, rows, arguments)
+        }
+    }
+
+    fn matvec(&self, calls: &mut Calls, rows: usize, mut arguments: Arguments) {
+        let part_blocks = self.stack.part_blocks(decode_blocks(calls));
+        for (index, [.., name]) in PART_NAMES.into_iter().enumerate() {
+            arguments = arguments.scalar(name, part_blocks.get(index).map_or(0, |&blocks| blocks as i32));
+        }
+        let matvec = self.configure(self.prologue.configure(Variant::of("linear/matvec")));
+        let matvec = matvec.set("MAX_ROWS", if rows == 1 { 1 } else { STEADY_ROWS });
+        let grid = Grid::Blocks([part_blocks.iter().sum(), 1]);
+        calls.call(self.name, matvec, rows, arguments.tensor("queues", queues(calls)), grid);
+    }
+
+    fn gemm(&self, calls: &mut Calls, rows: usize, arguments: Arguments) {
+        let (chip, chunks) = (calls.chip, self.prologue.width.div_ceil(K_CHUNK));
+        let m_tiles = self.stack.parts.iter().map(|&(.., rows)| rows.div_ceil(TILE_M)).sum();
+        let tiling = Tiling::choose(chip, calls.multiprocessors, rows, m_tiles, chunks);
+        let activations =
+            |rows: usize| Place::Scratch(ACTIVATIONS, rows * chunks * K_CHUNK * size_of::<half::f16>());
+        // Whichever tiling a pass has, the buffers must hold it.
+        let resident = |size: usize| calls.multiprocessors * blocks_per_sm(chip, size);
+        let split_sizes = tile_sizes(chip).iter().filter(|&&size| size <= MAX_SPLIT_K_TILE);
+        let split_rows = split_sizes.map(|&size| 2 * resident(size) * size).max().unwrap_or(0);
+        let converted = (Arguments::new().tensor("scales", Buffer("scales").rows(1)))
+            .tensor("activations", activations(rows.next_multiple_of(tiling.tile_n)));
+        let arguments = (arguments.and(&converted))
+            .tensor(
+                "split_k.sums",
+                Place::Scratch(Buffer("split-K sums"), split_rows * TILE_M * size_of::<f32>()),
+            )
+            .tensor(
+                "split_k.arrived",
+                Place::Scratch(Buffer("split-K arrivals"), resident(0) * TILE_STRIPS * size_of::<i32>()),
+            )
+            .scalar("split_k.tiles", tiling.split_tiles as i32)
+            .scalar("split_k.blocks", tiling.split_blocks as i32);
+        let to_f16 = self.prologue.configure(Variant::of("linear/to_f16"));
+        calls.call(self.name, to_f16, rows, self.prologue.arguments().and(&converted), Grid::Declared);
+
+        let gemm = |size: usize| {
+            let gemm = self.configure(Variant::of("linear/gemm").set("INPUTS", self.prologue.width));
+            gemm.set("TILE_N", size).set("SPLIT_K", size <= MAX_SPLIT_K_TILE)
+        };
+        calls.alternatives.extend(tile_sizes(chip).iter().map(|&size| gemm(size)));
+        calls.call(self.name, gemm(tiling.tile_n), rows, arguments, Grid::Blocks([tiling.blocks, 1]));
+    }
+
+    fn configure(&self, mut variant: Variant) -> Variant {
+        for (&(_, format, rows), [format_name, rows_name, ..]) in self.stack.parts.iter().zip(PART_NAMES) {
+            variant = variant.format(format_name, format).set(rows_name, rows);
+        }
+        variant.module("EPILOGUE", &self.epilogue.file)
+    }
+}
