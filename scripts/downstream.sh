@@ -12,7 +12,7 @@ cd "$(dirname "$0")/.."
 source packaging/tests/common.sh
 
 readonly LLVM=${MLIR_SYS_220_PREFIX:-/usr/lib/llvm-22} COMMIT=$(git rev-parse HEAD)
-readonly MOST_RUNTIME_BYTES=12000000 OLDEST_GLIBC=2.28
+readonly MAX_RUNTIME_BYTES=12000000 OLDEST_GLIBC=2.28
 unset MLIR_SYS_220_PREFIX TABLEGEN_220_PREFIX LIBCLANG_PATH
 export CARGO_TARGET_DIR=${DOWNSTREAM_TARGET_DIR:-$scratch/target}
 cd "$scratch"
@@ -27,7 +27,7 @@ check_archive() {
     bytes=$(stat --format=%s "$runtime/libphobos.so")
     glibc=$(objdump --dynamic-syms "$runtime/libphobos.so" | grep -oP 'GLIBC_\K[0-9.]+' | sort -V | tail -1)
     echo "without the compiler: $bytes bytes, glibc $glibc"
-    ((bytes <= MOST_RUNTIME_BYTES)) || fail "the library has over $MOST_RUNTIME_BYTES bytes"
+    ((bytes <= MAX_RUNTIME_BYTES)) || fail "the library has over $MAX_RUNTIME_BYTES bytes"
     printf '%s\n' "$glibc" $OLDEST_GLIBC | sort -V --check=quiet || fail "the library needs too new a glibc"
     expect NODELETE readelf --dynamic "$runtime/libphobos.so"
     diff <(nm -Dj --defined-only "$PREFIX/lib/libphobos.so") <(nm -gj --defined-only "$runtime/libphobos.a") ||

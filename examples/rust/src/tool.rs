@@ -14,7 +14,7 @@ const COUNT_STOCK: &str = r#"{
     "parameters": {"type": "object", "properties": {"item": {"type": "string"}}, "required": ["item"]}
 }"#;
 /// A model may keep calling tools for ever.
-const MOST_ROUNDS: usize = 8;
+const MAX_ROUNDS: usize = 8;
 
 /// A mistake goes back to the model as the result, so that it can try again.
 fn run(call: &ToolCall) -> String {
@@ -35,7 +35,7 @@ fn main() -> Result<()> {
     let options = GenerateOptions::new().tool(Tool::from_json(COUNT_STOCK)?).thinking(false);
     let mut messages = vec![Message::system("You keep a shop."), Message::user(question.to_string_lossy())];
 
-    for _ in 0..MOST_ROUNDS {
+    for _ in 0..MAX_ROUNDS {
         // The session reads only what is new in the conversation.
         let mut reply = session.chat(&messages, &options)?;
         for piece in &mut reply {
@@ -53,5 +53,5 @@ fn main() -> Result<()> {
             messages.push(Message::tool_result(&call.id, result));
         }
     }
-    bail!("the model still calls tools after {MOST_ROUNDS} rounds")
+    bail!("the model still calls tools after {MAX_ROUNDS} rounds")
 }

@@ -1,6 +1,5 @@
 //! Takes a kernel from tile IR to final thread IR. `docs/compiler.md` describes each pass.
 
-mod announce;
 mod barriers;
 mod chip_check;
 mod contract;
@@ -8,6 +7,7 @@ mod dead_code;
 mod forward;
 mod fragments;
 pub(crate) mod fusion;
+mod memory_effects;
 mod shared_memory;
 pub(crate) mod size;
 mod tiles;
@@ -23,7 +23,7 @@ const PASSES: &[(&str, Pass)] = &[
     ("the chip check", chip_check::run),
     ("forwarding", forward::run),
     ("dead code removal", dead_code::run),
-    ("uniformity", announce::run),
+    ("uniformity", memory_effects::run),
     ("tile lowering", tiles::run),
     ("shared memory placement", shared_memory::run),
     ("barriers", barriers::run),

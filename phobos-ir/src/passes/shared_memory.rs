@@ -14,7 +14,7 @@ use crate::ir::{Base, Inst, Kernel, Op, Shared, Usage};
 const DEFAULT_LIMIT: u32 = 48 << 10;
 
 /// Placing a buffer takes a step for each that is in use.
-const MOST_BUFFERS: usize = 2048;
+const MAX_BUFFERS: usize = 2048;
 
 /// Buffers past this many are left out of an error.
 const BUFFERS_SHOWN: usize = 4;
@@ -36,9 +36,9 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     let (mut peak, mut at_peak) = (0, Vec::new());
     for (buffer, lifetime) in lifetimes {
         live.retain(|&(_, _, until)| until > lifetime.start);
-        if live.len() == MOST_BUFFERS {
+        if live.len() == MAX_BUFFERS {
             let message =
-                format!("the kernel needs over {MOST_BUFFERS} buffers in shared memory at once; unroll less");
+                format!("the kernel needs over {MAX_BUFFERS} buffers in shared memory at once; unroll less");
             return Err(Diagnostic::new(kernel.shared[buffer].span, message));
         }
         let info = &mut kernel.shared[buffer];

@@ -17,14 +17,14 @@ impl LoadOptions {
     /// # Safety
     /// The context must outlive every model that is loaded with these options, and those models' sessions.
     pub unsafe fn cuda_context(mut self, context: *mut c_void) -> Self {
-        self.backend.manners.context = (!context.is_null()).then(|| context.expose_provenance());
+        self.backend.interop.context = (!context.is_null()).then(|| context.expose_provenance());
         self
     }
 
     /// The CUDA priority of the model's streams among others in the same context. Lower numbers go first, and
     /// the driver clamps them to the card's range. The default, 0, is the last.
     pub fn stream_priority(mut self, priority: i32) -> Self {
-        self.backend.manners.stream_priority = priority;
+        self.backend.interop.stream_priority = priority;
         self
     }
 
@@ -32,7 +32,7 @@ impl LoadOptions {
     /// `CU_LIMIT_SHMEM_SIZE`. The default is all that the chip has. Kernels are compiled for the limit, so a
     /// pack must be made for it too.
     pub fn shared_memory_limit(mut self, bytes: u32) -> Self {
-        self.backend.manners.shared_memory_limit = Some(bytes);
+        self.backend.interop.shared_memory_limit = Some(bytes);
         self
     }
 }

@@ -213,7 +213,7 @@ impl fmt::Debug for LoadOptions {
             .field("kv_type", &self.kv_type)
             .field("cpu_oracle", &self.backend.cpu_oracle)
             .field("kernel_cache", &self.backend.kernel_cache)
-            .field("manners", &self.backend.manners)
+            .field("interop", &self.backend.interop)
             .finish_non_exhaustive()
     }
 }

@@ -10,7 +10,7 @@ use super::quantize::quantize;
 use crate::api::identity::Identity;
 use crate::backend::device::{self, Opened};
 use crate::backend::{BackendOptions, PAGE, gpu};
-use crate::engine::{Cache, Engine, Reopen, Settings, TokenFilter};
+use crate::engine::{Engine, KvCache, Reopen, Settings, TokenFilter};
 use crate::error::{contain, require};
 use crate::graph::{Graph, Matrix};
 use crate::text::chat::{self, Chat, Parser, Prompt};
@@ -207,7 +207,7 @@ impl Model {
             options.backend.check_cancelled()?;
             // Each page has a count of its holders, and a place in the free list.
             host::require_host_memory((pages * size_of::<[u32; 2]>()) as u64, "the KV cache")?;
-            let cache = Cache::new(
+            let cache = KvCache::new(
                 pages,
                 !graph.state_layers.is_empty(),
                 options.snapshots_for(&graph, pages),

@@ -199,15 +199,15 @@ impl Generation {
     pub fn new(
         Prompt { tokens: prompt, parser, dropped }: Prompt,
         cached: usize,
-        most_tokens: usize,
+        max_tokens: usize,
         options: &GenerateOptions,
     ) -> Generation {
         let why =
-            if most_tokens == options.max_tokens { FinishReason::Length } else { FinishReason::ContextFull };
+            if max_tokens == options.max_tokens { FinishReason::Length } else { FinishReason::ContextFull };
         Generation {
             unread: prompt[cached..].to_vec(),
             events: EventStream::new(parser, &options.text),
-            limit: (most_tokens, why),
+            limit: (max_tokens, why),
             ignores_eos: options.sampling.ignores_eos,
             logprobs: Vec::new(),
             usage: Usage {
@@ -235,10 +235,10 @@ impl Generation {
             }
             match session.model.engine().next(session.sequence, pull != Pull::Poll) {
                 News::NotYet => break,
-                News::Token(token, logprobs, guesses) => {
+                News::Token(token, logprobs, draft_counts) => {
                     self.logprobs.extend(logprobs);
                     (self.usage.drafted_tokens, self.usage.accepted_tokens) =
-                        (guesses.drafted, guesses.accepted);
+                        (draft_counts.drafted, draft_counts.accepted);
                     self.finish = self.take_token(session, token);
                 }
                 News::End(result, computed) => {

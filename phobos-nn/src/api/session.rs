@@ -64,12 +64,12 @@ impl Session {
         self.check(0, tokens)?;
         let options = &self.model.reply_options(options)?;
         let guide = self.model.guide(prompt.parser.as_ref(), options)?;
-        let most_tokens = options.max_tokens.min(self.model.info().context - tokens.len() + 1);
-        let job = Job::reply(tokens, most_tokens, self.likely_partings(tokens), guide, &options.sampling);
+        let max_tokens = options.max_tokens.min(self.model.info().context - tokens.len() + 1);
+        let job = Job::reply(tokens, max_tokens, self.likely_partings(tokens), guide, &options.sampling);
         let cached = self.model.engine().start(self.sequence, 0, tokens, job);
         tokens[..cached].clone_into(&mut self.tokens);
-        self.tokens.reserve(tokens.len() - cached + most_tokens.min(Job::USUAL_REPLY));
-        self.generation = Some(Generation::new(prompt, cached, most_tokens, options));
+        self.tokens.reserve(tokens.len() - cached + max_tokens.min(Job::USUAL_REPLY));
+        self.generation = Some(Generation::new(prompt, cached, max_tokens, options));
         Ok(self.reply())
     }
 

@@ -98,8 +98,8 @@ pub(crate) fn open(graph: &Graph, options: &BackendOptions) -> Result<Opened> {
             _ => gpu::open_sized(graph, &BackendOptions { device: device.clone(), ..options.clone() }, None)?,
         };
         let device = match device {
-            Device::Cuda(index) if options.manners.context.is_some() => {
-                Device::Cuda(options.manners.card(index)?.ordinal()?)
+            Device::Cuda(index) if options.interop.context.is_some() => {
+                Device::Cuda(options.interop.card(index)?.ordinal()?)
             }
             device => device,
         };

@@ -8,14 +8,14 @@ use crate::Result;
 
 /// What the host asks of our work on its card.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Manners {
+pub(crate) struct InteropOptions {
     /// The address of a `CUcontext`.
     pub context: Option<usize>,
     pub stream_priority: i32,
     pub shared_memory_limit: Option<u32>,
 }
 
-impl Manners {
+impl InteropOptions {
     pub fn card(self, index: usize) -> Result<Cuda> {
         let card = match self.context {
             // SAFETY: the promise made to `LoadOptions::cuda_context`.

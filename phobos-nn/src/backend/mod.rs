@@ -19,7 +19,7 @@ pub use self::device::{Device, DeviceInfo};
 #[cfg(test)]
 pub(crate) use self::draw::greedy;
 pub(crate) use self::draw::{Draw, Picker};
-pub(crate) use self::interop::Manners;
+pub(crate) use self::interop::InteropOptions;
 use self::kernel_constants::{common, io};
 use self::layout::Layout;
 pub use self::memory::{ExpertCache, Memory};

@@ -10,7 +10,7 @@ use phobos_ir::env;
 use phobos_ir::sim::Simulator;
 
 use super::gpu::Form;
-use super::{Device, LoadCanceller, Manners, PAGE, Progress};
+use super::{Device, InteropOptions, LoadCanceller, PAGE, Progress};
 use crate::graph::Graph;
 use crate::{Error, Result};
 
@@ -43,7 +43,7 @@ pub(crate) struct BackendOptions {
     pub canceller: LoadCanceller,
     pub kernel_cache: Option<PathBuf>,
     pub keeps_cache_unchanged: bool,
-    pub manners: Manners,
+    pub interop: InteropOptions,
 }
 
 impl BackendOptions {

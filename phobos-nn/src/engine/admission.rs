@@ -5,8 +5,8 @@
 //! and recomputes what it lost when it next runs. The cache holds a whole context, so the first job in rank always
 //! runs, and every job comes to be first unless others of a higher priority keep arriving.
 
-use super::cache::SequenceId;
-use super::schedule::Schedule;
+use super::kv_cache::SequenceId;
+use super::scheduler::Scheduler;
 use crate::backend::{PAGE, PageId};
 
 /// Whether a sequence has the room that it asked for.
@@ -41,14 +41,14 @@ impl PageSet {
 /// The jobs that outrank a request, so that it may take nothing of theirs.
 #[derive(Default)]
 struct Protected<'a> {
-    /// Indices into [`Schedule::jobs`].
+    /// Indices into [`Scheduler::jobs`].
     jobs: &'a [usize],
     /// The pages of the first `counted` of them. They are counted only when pages run short.
     pages: PageSet,
     counted: usize,
 }
 
-impl Schedule {
+impl Scheduler {
     /// Lists in `admitted`, by rank, the running jobs that have room for their next rows. Returns false if a pass
     /// must land before that can be settled.
     pub(super) fn admit(&mut self, admitted: &mut Vec<usize>) -> bool {
@@ -112,7 +112,7 @@ impl Schedule {
         }
         if self.cache.missing_pages(id, length) > self.cache.pages.available() {
             let has_room = self.evict_pages(id, length, protected);
-            self.cache.tidy_leftovers();
+            self.cache.trim_prefix_cache();
             if !has_room {
                 return Room::InFlight;
             }
@@ -164,13 +164,13 @@ impl Schedule {
     /// The sequences other than `own` that have no job left to run: the prefix cache's, and then the sessions', each
     /// from the least recently used.
     fn idle_sequences(&self, own: SequenceId) -> Vec<SequenceId> {
-        let mut others = self.cache.leftovers.clone();
+        let mut others = self.cache.prefix_cache.clone();
         others.extend(self.jobs.iter().filter(|job| job.end.is_none()).map(|job| job.sequence).chain([own]));
         others.sort_unstable();
         let mut sessions = Vec::from_iter(self.cache.sequences.keys().copied());
         sessions.retain(|id| others.binary_search(id).is_err());
         sessions.sort_by_key(|&id| self.cache[id].last_used);
-        [&self.cache.leftovers[..], &sessions].concat()
+        [&self.cache.prefix_cache[..], &sessions].concat()
     }
 
     /// The sequences of unfinished jobs that `own` may take from, the lowest in rank first.

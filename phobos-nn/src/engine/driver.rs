@@ -6,9 +6,9 @@ use std::time::Duration;
 use phobos_gguf::Watch;
 
 use super::Shared;
-use super::cache::Chore;
 use super::job::Reader;
-use super::schedule::Flight;
+use super::kv_cache::CacheOp;
+use super::scheduler::Flight;
 use crate::backend::{Backend, Output, Slice};
 use crate::error::contain;
 use crate::{Error, Result};
@@ -34,7 +34,7 @@ impl Driver {
         self.attempt(shared, |driver| driver.try_step(shared))
     }
 
-    /// Lands every pass and does every chore, so that the device holds what the cache says.
+    /// Lands every pass and does every cache op, so that the device holds what the cache says.
     pub fn catch_up(&mut self, shared: &Shared) {
         self.attempt(shared, |driver| {
             while driver.flying > 0 {
@@ -42,8 +42,8 @@ impl Driver {
                 thread::sleep(rest.unwrap_or_default());
                 driver.land(shared)?;
             }
-            let mut chores = std::mem::take(&mut shared.lock().schedule.cache.chores);
-            do_chores(&mut *driver.backend, &mut chores).map(|()| true)
+            let mut cache_ops = std::mem::take(&mut shared.lock().scheduler.cache.cache_ops);
+            run_cache_ops(&mut *driver.backend, &mut cache_ops).map(|()| true)
         });
     }
 
@@ -73,7 +73,7 @@ impl Driver {
             });
             (self.flights, self.flying) = Default::default();
             let changed_file = || self.watch.check().err().filter(|_| matches!(error, Error::File(_)));
-            shared.lock().schedule.fail(|| changed_file().map_or_else(|| error.again(), Error::from));
+            shared.lock().scheduler.fail(|| changed_file().map_or_else(|| error.again(), Error::from));
             true
         })
     }
@@ -81,7 +81,7 @@ impl Driver {
     fn try_step(&mut self, shared: &Shared) -> Result<bool> {
         if self.flying == 0 || self.flying == 1 && self.flights[0].queued {
             let mut state = shared.lock();
-            if state.schedule.lacks_slots() {
+            if state.scheduler.lacks_slots() {
                 drop(state);
                 self.add_slot(shared);
                 return Ok(false);
@@ -89,15 +89,15 @@ impl Driver {
             let flight = &mut self.flights[self.flying];
             let slice = state.pacer.limit.map(|limit| limit.slice);
             let max_rows = slice.map_or(self.backend.max_rows(), |slice| self.backend.max_rows_within(slice));
-            if state.schedule.plan(flight, max_rows) {
+            if state.scheduler.plan(flight, max_rows) {
                 drop(state);
                 self.flying += 1;
-                do_chores(&mut *self.backend, &mut flight.chores)?;
+                run_cache_ops(&mut *self.backend, &mut flight.cache_ops)?;
                 flight.queued = slice.is_none() && self.backend.queue(&flight.batch, flight.want)?;
                 return Ok(false);
             }
             if self.flying == 0 {
-                state.schedule.refuse_first();
+                state.scheduler.refuse_first();
                 return Ok(true);
             }
         }
@@ -106,7 +106,7 @@ impl Driver {
 
     pub fn add_slot(&mut self, shared: &Shared) {
         let added = self.backend.add_slot();
-        let cache = &mut shared.lock().schedule.cache;
+        let cache = &mut shared.lock().scheduler.cache;
         match added {
             Ok(_) => cache.add_slot(),
             Err(error) => cache.slot_refusal = Some(error),
@@ -121,7 +121,7 @@ impl Driver {
         let flight = &mut self.flights[0];
         read_logits(flight, &mut self.output);
         let mut state = shared.lock();
-        state.schedule.land(flight, &self.output);
+        state.scheduler.land(flight, &self.output);
         state.note_memory(&*self.backend);
         self.flights.swap(0, 1);
         self.flying -= 1;
@@ -143,35 +143,35 @@ impl Driver {
     }
 }
 
-pub(super) fn do_chores(backend: &mut dyn Backend, chores: &mut Vec<Chore>) -> Result<()> {
-    chores.drain(..).try_for_each(|chore| match chore {
-        Chore::CopyPage { from, to } => backend.copy_page(from, to),
-        Chore::CopySlot { from, to } => backend.copy_slot(from, to),
-        Chore::KeepDrafts { slot, count } => backend.keep_drafts(slot, count),
+pub(super) fn run_cache_ops(backend: &mut dyn Backend, cache_ops: &mut Vec<CacheOp>) -> Result<()> {
+    cache_ops.drain(..).try_for_each(|op| match op {
+        CacheOp::CopyPage { from, to } => backend.copy_page(from, to),
+        CacheOp::CopySlot { from, to } => backend.copy_slot(from, to),
+        CacheOp::KeepDrafts { slot, count } => backend.keep_drafts(slot, count),
     })
 }
 
 /// Gives the readers their logits, and puts their choices among the device's.
-fn read_logits(Flight { batch, seats, .. }: &mut Flight, Output { logits, tokens, .. }: &mut Output) {
+fn read_logits(Flight { batch, entries, .. }: &mut Flight, Output { logits, tokens, .. }: &mut Output) {
     if batch.shown.is_empty() {
         return;
     }
     tokens.resize(batch.wanted.len(), 0);
     let (width, mut rest) = (logits.len() / batch.shown.len(), &mut logits[..]);
-    for seat in seats {
-        let Some(reader) = &mut seat.reader else { continue };
-        let logits = rest.split_off_mut(..seat.answers.len() * width).expect("the reader's rows were shown");
+    for entry in entries {
+        let Some(reader) = &mut entry.reader else { continue };
+        let logits = rest.split_off_mut(..entry.answers.len() * width).expect("the reader's rows were shown");
         match reader {
             Reader::Keep(kept) => {
                 kept.extend_from_slice(logits);
-                tokens[seat.answers.clone()].fill(0);
+                tokens[entry.answers.clone()].fill(0);
             }
-            Reader::Sample(sampler, dice) => {
-                for (answer, logits) in seat.answers.clone().zip(logits.chunks_mut(width)) {
+            Reader::Sample(sampler, rng) => {
+                for (answer, logits) in entry.answers.clone().zip(logits.chunks_mut(width)) {
                     let row = batch.wanted[answer] as usize;
-                    tokens[answer] = sampler.sample(logits, dice.at(batch.rows[row].position as usize));
+                    tokens[answer] = sampler.sample(logits, rng.at(batch.rows[row].position as usize));
                     // The sampler's history must not take in what follows a wrong draft.
-                    if answer + 1 < seat.answers.end && batch.rows[row + 1].token != tokens[answer] {
+                    if answer + 1 < entry.answers.end && batch.rows[row + 1].token != tokens[answer] {
                         break;
                     }
                 }

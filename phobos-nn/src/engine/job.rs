@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
-use super::cache::{Sequence, SequenceId};
+use super::kv_cache::{Sequence, SequenceId};
 use super::lookup::Lookup;
-use super::sampler::{Dice, Logprobs, Sampler, TokenFilter};
+use super::sampler::{Logprobs, Rng, Sampler, TokenFilter};
 use super::sampling_params::SamplingParams;
 use crate::backend::{NO_TOKEN, PAGE, STEADY_ROWS};
 use crate::{Error, Result};
@@ -17,7 +17,7 @@ const LEAD: usize = 32;
 /// works outside the engine's lock.
 pub(super) enum Reader {
     Keep(Vec<f32>),
-    Sample(Box<Sampler>, Dice),
+    Sample(Box<Sampler>, Rng),
 }
 
 /// Who makes passes for a job.
@@ -31,9 +31,9 @@ pub(super) enum Demand {
     Polled,
 }
 
-/// The guesses of a reply that speculates.
+/// The drafts of a reply that speculates.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Guesses {
+pub(crate) struct DraftCounts {
     pub drafted: usize,
     pub accepted: usize,
 }
@@ -57,7 +57,7 @@ pub(crate) struct Job {
     /// How many more answers are to become the sequence's next tokens.
     pub(super) to_generate: usize,
     ignores_eos: bool,
-    pub(super) dice: Dice,
+    pub(super) rng: Rng,
     pub(super) reader: Option<Reader>,
     pub(super) lookup: Option<Lookup>,
 
@@ -67,9 +67,9 @@ pub(crate) struct Job {
     pub(super) answer: u32,
     pub(super) drafts: usize,
 
-    pub(super) outbox: VecDeque<u32>,
+    pub(super) output: VecDeque<u32>,
     pub(super) logprobs: VecDeque<Logprobs>,
-    pub(super) guesses: Guesses,
+    pub(super) draft_counts: DraftCounts,
     pub(super) end: Option<Result<()>>,
 }
 
@@ -91,15 +91,15 @@ impl Job {
             marks: Vec::new(),
             to_generate: 0,
             ignores_eos: false,
-            dice: Dice::GREEDY,
+            rng: Rng::GREEDY,
             reader: None,
             lookup: None,
             flights: 0,
             answer: 0,
             drafts: 0,
-            outbox: VecDeque::new(),
+            output: VecDeque::new(),
             logprobs: VecDeque::new(),
-            guesses: Guesses::default(),
+            draft_counts: DraftCounts::default(),
             end: None,
         }
     }
@@ -118,22 +118,22 @@ impl Job {
         guide: Option<Box<dyn TokenFilter>>,
         options: &SamplingParams,
     ) -> Job {
-        let dice = Dice::new(options);
+        let rng = Rng::new(options);
         Job {
             priority: options.priority,
             marks,
             to_generate: count,
             ignores_eos: options.ignores_eos,
-            dice,
+            rng,
             reader: Sampler::new(options, prompt, guide)
-                .map(|sampler| Reader::Sample(Box::new(sampler), dice)),
+                .map(|sampler| Reader::Sample(Box::new(sampler), rng)),
             lookup: options.speculate.then(|| Lookup::new(prompt, count.min(Job::USUAL_REPLY))),
             ..Job::likeliest(prompt.len() - count.min(1))
         }
     }
 
     pub(crate) fn tokens(&self) -> &VecDeque<u32> {
-        &self.outbox
+        &self.output
     }
 
     pub(crate) fn into_logits(self) -> Vec<f32> {
@@ -145,7 +145,7 @@ impl Job {
         let generated = self.to_generate.min(Job::USUAL_REPLY);
         sequence.tokens.reserve(generated);
         sequence.pages.reserve((sequence.tokens.len() + generated).div_ceil(PAGE));
-        self.outbox.reserve(if generated > 0 { 2 * LEAD } else { sequence.tokens.len() - self.wanted_from });
+        self.output.reserve(if generated > 0 { 2 * LEAD } else { sequence.tokens.len() - self.wanted_from });
     }
 
     /// Returns its serial.
@@ -160,7 +160,7 @@ impl Job {
         let lead = if self.is_admitted { LEAD } else { 1 };
         self.end.is_none()
             && self.demand > Demand::Asleep
-            && (self.to_generate == 0 || self.outbox.len() < lead)
+            && (self.to_generate == 0 || self.output.len() < lead)
     }
 
     /// The lowest goes first.
@@ -197,7 +197,7 @@ impl Job {
             self.end = Some(Err(failure.unwrap_or(Error::InvalidLogits)));
             return false;
         }
-        self.outbox.push_back(token);
+        self.output.push_back(token);
         self.wanted_from += 1;
         if self.to_generate > 0 {
             sequence.tokens.push(token);

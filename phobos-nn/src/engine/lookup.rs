@@ -1,13 +1,13 @@
-//! Guesses that a reply goes on as its last few tokens did where they appeared before.
+//! Drafts that a reply goes on as its last few tokens did where they appeared before.
 
 /// The tokens that are hashed to find earlier places.
 const KEY: usize = 3;
 const BUCKETS: usize = 1 << 12;
 /// The earlier places that are compared, from the latest back.
-const MOST_TRIES: usize = 16;
-/// A match must be between these lengths to be trusted, as guesses have fared lately.
-const LEAST_TRUSTED: usize = KEY + 1;
-const MOST_DOUBTED: usize = 16;
+const MAX_TRIES: usize = 16;
+/// A match must be between these lengths to be trusted, as drafts have fared lately.
+const MIN_TRUSTED: usize = KEY + 1;
+const MAX_DOUBTED: usize = 16;
 
 pub(super) struct Lookup {
     /// A place is the number of tokens up to a key's end, and 0 is none. This is each bucket's latest.
@@ -26,7 +26,7 @@ impl Lookup {
         let mut earlier = Vec::with_capacity(prompt.len() + more + 1);
         earlier.resize(KEY, 0);
         let mut lookup =
-            Lookup { latest: vec![0; BUCKETS], earlier, source: 0, matched: 0, trusted: LEAST_TRUSTED };
+            Lookup { latest: vec![0; BUCKETS], earlier, source: 0, matched: 0, trusted: MIN_TRUSTED };
         lookup.follow(prompt);
         lookup
     }
@@ -40,9 +40,9 @@ impl Lookup {
         }
         let before = |&place: &usize| self.earlier.get(place).map(|&at| at as usize).filter(|&at| at > 0);
         self.matched = 0;
-        for place in std::iter::successors(before(&tokens.len()), before).take(MOST_TRIES) {
+        for place in std::iter::successors(before(&tokens.len()), before).take(MAX_TRIES) {
             let pairs = tokens[..place].iter().rev().zip(tokens.iter().rev());
-            let matched = pairs.take(2 * MOST_DOUBTED).take_while(|(then, now)| then == now).count();
+            let matched = pairs.take(2 * MAX_DOUBTED).take_while(|(then, now)| then == now).count();
             if matched > self.matched {
                 (self.source, self.matched) = (place, matched);
             }
@@ -58,15 +58,15 @@ impl Lookup {
         self.matched + 1 >= self.trusted
     }
 
-    /// The guess, without end: one that reaches the present repeats itself.
-    pub fn guess<'a>(&self, tokens: &'a [u32]) -> impl Iterator<Item = u32> + 'a {
+    /// The draft, without end: one that reaches the present repeats itself.
+    pub fn draft<'a>(&self, tokens: &'a [u32]) -> impl Iterator<Item = u32> + 'a {
         tokens[self.source..].iter().copied().cycle()
     }
 
-    /// A pass with drafts costs more than a plain one, so it takes two right guesses to count as a gain.
+    /// A pass with drafts costs more than a plain one, so it takes two right drafts to count as a gain.
     pub fn learn(&mut self, accepted: usize) {
         let trusted = if accepted >= 2 { self.trusted - 1 } else { self.trusted + 2 };
-        self.trusted = trusted.clamp(LEAST_TRUSTED, MOST_DOUBTED);
+        self.trusted = trusted.clamp(MIN_TRUSTED, MAX_DOUBTED);
     }
 }
 
@@ -74,17 +74,17 @@ impl Lookup {
 mod tests {
     use super::*;
 
-    fn guess(text: &str) -> Option<String> {
+    fn draft(text: &str) -> Option<String> {
         let tokens: Vec<u32> = text.bytes().map(u32::from).collect();
         let lookup = Lookup::new(&tokens, 0);
-        lookup.is_sure().then(|| lookup.guess(&tokens).take(5).map(|token| token as u8 as char).collect())
+        lookup.is_sure().then(|| lookup.draft(&tokens).take(5).map(|token| token as u8 as char).collect())
     }
 
     #[test]
     fn the_longest_match_is_continued_and_then_the_latest() {
-        assert_eq!(guess("a cat sat; the cat flew; a cat").as_deref(), Some(" sat;"));
-        assert_eq!(guess("a cat sat; the cat flew; my cat").as_deref(), Some(" flew"));
-        assert_eq!(guess("ababab").as_deref(), Some("ababa"));
-        assert_eq!(["", "ab", "abcxabc"].map(guess), [None, None, None]);
+        assert_eq!(draft("a cat sat; the cat flew; a cat").as_deref(), Some(" sat;"));
+        assert_eq!(draft("a cat sat; the cat flew; my cat").as_deref(), Some(" flew"));
+        assert_eq!(draft("ababab").as_deref(), Some("ababa"));
+        assert_eq!(["", "ab", "abcxabc"].map(draft), [None, None, None]);
     }
 }

@@ -1,23 +1,23 @@
 //! Runs the jobs of all a model's sessions in shared passes.
 //!
-//! One lock guards the `schedule` with its `cache`, and is never held while the device works. The `driver`,
+//! One lock guards the `scheduler` with its `cache`, and is never held while the device works. The `driver`,
 //! which owns the backend, goes to whichever thread is waiting for a result, so a session that is alone runs
 //! on its own thread with no hand-over. Only a poll, which must not wait, starts a thread of the engine's,
 //! unless a cache of experts needs one to give memory back while the model is idle.
 
 mod admission;
-mod cache;
 mod driver;
 mod job;
+mod kv_cache;
 mod lookup;
 mod pace;
 mod pause;
 mod pool;
-mod prefixes;
+mod prefix_cache;
 pub(crate) mod records;
 mod sampler;
 mod sampling_params;
-mod schedule;
+mod scheduler;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -30,10 +30,10 @@ use std::time::Duration;
 
 use phobos_gguf::Watch;
 
-pub(crate) use self::cache::{Cache, SequenceId};
 use self::driver::Driver;
 use self::job::Demand;
-pub(crate) use self::job::{Guesses, Job};
+pub(crate) use self::job::{DraftCounts, Job};
+pub(crate) use self::kv_cache::{KvCache, SequenceId};
 pub(crate) use self::pace::Limit;
 use self::pace::Pacer;
 pub use self::pace::Slices;
@@ -41,7 +41,7 @@ pub(crate) use self::pause::Reopen;
 pub use self::sampler::Logprobs;
 pub(crate) use self::sampler::TokenFilter;
 pub(crate) use self::sampling_params::{SamplingParams, Settings};
-use self::schedule::Schedule;
+use self::scheduler::Scheduler;
 pub use self::waiter::Waiter;
 use crate::backend::{Backend, ExpertCache, Memory, PAGE, TENDING_PERIOD};
 use crate::{Error, Result, host};
@@ -60,7 +60,7 @@ struct Shared {
 }
 
 struct State {
-    schedule: Schedule,
+    scheduler: Scheduler,
     /// `None` while a thread drives.
     driver: Option<Box<Driver>>,
     /// The threads that want the driver for something other than passes. They go first.
@@ -81,7 +81,7 @@ struct State {
 
 /// What a reply finds when it asks for its next token.
 pub(crate) enum News {
-    Token(u32, Option<Logprobs>, Guesses),
+    Token(u32, Option<Logprobs>, DraftCounts),
     /// The job is over and gone, with this many positions computed.
     End(Result<()>, usize),
     NotYet,
@@ -94,11 +94,11 @@ impl State {
 
     /// Wakes a job, and returns its serial. One that `waits` on the thread that paused would wait for ever.
     fn demand(&mut self, id: SequenceId, waits: bool) -> Option<u64> {
-        let job = self.schedule.job(id)?;
+        let job = self.scheduler.job(id)?;
         let serial = job.wake(if waits { Demand::Pulled } else { Demand::Polled });
-        let needs_pass = job.end.is_none() && job.outbox.is_empty();
+        let needs_pass = job.end.is_none() && job.output.is_empty();
         if waits && needs_pass && self.paused_by.is_some_and(|thread| thread == thread::current().id()) {
-            self.schedule.cancel(id, Error::Paused);
+            self.scheduler.cancel(id, Error::Paused);
         }
         Some(serial)
     }
@@ -153,7 +153,7 @@ impl Shared {
     fn work(&self) {
         let mut state = self.lock();
         loop {
-            state = self.drive_until(state, |state| state.closing || !state.schedule.has_polled_work());
+            state = self.drive_until(state, |state| state.closing || !state.scheduler.has_polled_work());
             if state.closing {
                 return;
             }
@@ -178,9 +178,9 @@ impl Shared {
 
 impl Engine {
     /// `ends` are the tokens that end a turn.
-    pub fn new(backend: Box<dyn Backend>, watch: Watch, cache: Cache, ends: Vec<u32>) -> Engine {
+    pub fn new(backend: Box<dyn Backend>, watch: Watch, cache: KvCache, ends: Vec<u32>) -> Engine {
         let state = State {
-            schedule: Schedule::new(cache, ends),
+            scheduler: Scheduler::new(cache, ends),
             pacer: Pacer::default(),
             paused_by: None,
             streams: backend.streams(),
@@ -227,7 +227,7 @@ impl Engine {
 
     pub fn cache_use(&self) -> CacheUse {
         let [capacity, held, reusable] =
-            self.shared.lock().schedule.cache.page_counts().map(|pages| pages * PAGE);
+            self.shared.lock().scheduler.cache.page_counts().map(|pages| pages * PAGE);
         CacheUse { capacity, held, reusable }
     }
 
@@ -249,40 +249,40 @@ impl Engine {
     }
 
     pub fn open(&self) -> SequenceId {
-        self.shared.lock().schedule.cache.open(None)
+        self.shared.lock().scheduler.cache.open(None)
     }
 
     pub fn set_salt(&self, id: SequenceId, salt: Option<[u8; 32]>) {
-        self.shared.lock().schedule.cache.get_mut(id).salt = salt;
+        self.shared.lock().scheduler.cache.get_mut(id).salt = salt;
     }
 
     pub fn fork(&self, origin: SequenceId) -> SequenceId {
-        self.shared.lock().schedule.fork(origin)
+        self.shared.lock().scheduler.fork(origin)
     }
 
     pub fn close(&self, id: SequenceId) {
-        let schedule = &mut self.shared.lock().schedule;
-        schedule.stop(id);
-        schedule.cache.leave(id);
+        let scheduler = &mut self.shared.lock().scheduler;
+        scheduler.stop(id);
+        scheduler.cache.leave(id);
     }
 
     /// Ends the sequence's job, if it has one, and returns how many of its positions are computed.
     pub fn stop(&self, id: SequenceId) -> usize {
-        let schedule = &mut self.shared.lock().schedule;
-        schedule.stop(id);
-        schedule.cache[id].computed
+        let scheduler = &mut self.shared.lock().scheduler;
+        scheduler.stop(id);
+        scheduler.cache[id].computed
     }
 
     pub fn truncate(&self, id: SequenceId, length: usize) {
-        let schedule = &mut self.shared.lock().schedule;
-        schedule.stop(id);
-        schedule.cache.get_mut(id).tokens.truncate(length);
-        schedule.cache.rewind(id, length);
+        let scheduler = &mut self.shared.lock().scheduler;
+        scheduler.stop(id);
+        scheduler.cache.get_mut(id).tokens.truncate(length);
+        scheduler.cache.rewind(id, length);
     }
 
-    /// See [`Schedule::start`]. The job sleeps until its output is asked for.
+    /// See [`Scheduler::start`]. The job sleeps until its output is asked for.
     pub fn start(&self, id: SequenceId, kept: usize, tokens: &[u32], job: Job) -> usize {
-        self.shared.lock().schedule.start(id, kept, tokens, job)
+        self.shared.lock().scheduler.start(id, kept, tokens, job)
     }
 
     /// Runs these sequences' jobs to their ends, together, and returns them.
@@ -290,8 +290,8 @@ impl Engine {
         let mut state = self.shared.lock();
         let serials: Vec<u64> = ids.iter().filter_map(|&id| state.demand(id, true)).collect();
         state =
-            self.shared.drive_until(state, |state| serials.iter().all(|&job| state.schedule.has_ended(job)));
-        let jobs: Vec<Job> = ids.iter().filter_map(|&id| state.schedule.stop(id)).collect();
+            self.shared.drive_until(state, |state| serials.iter().all(|&job| state.scheduler.has_ended(job)));
+        let jobs: Vec<Job> = ids.iter().filter_map(|&id| state.scheduler.stop(id)).collect();
         jobs.into_iter().map(|mut job| job.end.take().unwrap_or(Ok(())).map(|()| job)).collect()
     }
 
@@ -302,22 +302,23 @@ impl Engine {
         }
         let mut state = self.shared.lock();
         state.demand(id, waits);
-        let has_news = |job: &mut Job| job.end.is_some() || !job.outbox.is_empty();
-        state = self.shared.drive_until(state, |state| !waits || state.schedule.job(id).is_none_or(has_news));
+        let has_news = |job: &mut Job| job.end.is_some() || !job.output.is_empty();
+        state =
+            self.shared.drive_until(state, |state| !waits || state.scheduler.job(id).is_none_or(has_news));
 
-        let schedule = &mut state.schedule;
-        let token = schedule.job(id).and_then(|job| {
-            job.outbox.pop_front().map(|token| News::Token(token, job.logprobs.pop_front(), job.guesses))
+        let scheduler = &mut state.scheduler;
+        let token = scheduler.job(id).and_then(|job| {
+            job.output.pop_front().map(|token| News::Token(token, job.logprobs.pop_front(), job.draft_counts))
         });
         let news = match token {
             Some(token) => token,
-            None if schedule.job(id).is_some_and(|job| job.end.is_none()) => News::NotYet,
+            None if scheduler.job(id).is_some_and(|job| job.end.is_none()) => News::NotYet,
             None => {
-                let end = schedule.stop(id).and_then(|job| job.end);
-                News::End(end.unwrap_or(Err(Error::Cancelled)), schedule.cache[id].computed)
+                let end = scheduler.stop(id).and_then(|job| job.end);
+                News::End(end.unwrap_or(Err(Error::Cancelled)), scheduler.cache[id].computed)
             }
         };
-        if state.worker_is_idle && state.schedule.has_polled_work() {
+        if state.worker_is_idle && state.scheduler.has_polled_work() {
             state.worker_is_idle = false;
             self.shared.summons.notify_one();
         }
@@ -379,7 +380,7 @@ impl Canceller {
     pub fn cancel(&self) {
         if let Some(shared) = self.shared.upgrade() {
             let mut state = shared.lock();
-            state.schedule.cancel(self.sequence, Error::Cancelled);
+            state.scheduler.cancel(self.sequence, Error::Cancelled);
             shared.announce(&state);
         }
     }

@@ -82,12 +82,12 @@ impl Engine {
             if state.paused_by.replace(thread::current().id()).is_some() || !releases {
                 return Ok(());
             }
-            let (in_use, slots) = (state.schedule.cache.in_use(), state.schedule.cache.slot_count());
+            let (in_use, slots) = (state.scheduler.cache.in_use(), state.scheduler.cache.slot_count());
             drop(state);
             let read = |held| Ok((held, driver.backend.read(held)?));
             let held = in_use.into_iter().map(read).collect::<Result<_>>().unwrap_or_else(|error| {
                 log::warn!("the sessions will read their tokens again, since {error}");
-                self.shared.lock().schedule.fail(|| error.again());
+                self.shared.lock().scheduler.fail(|| error.again());
                 HashMap::new()
             });
             driver.backend = Box::new(Parked { held, slots, layout: driver.backend.layout() });
@@ -104,7 +104,7 @@ impl Engine {
                 driver.watch.check()?;
                 drop(guard);
                 let (in_use, slots) = {
-                    let cache = &self.shared.lock().schedule.cache;
+                    let cache = &self.shared.lock().scheduler.cache;
                     (cache.in_use(), cache.slot_count())
                 };
                 (0..slots).try_for_each(|_| backend.add_slot().map(drop))?;

@@ -25,23 +25,23 @@ pub struct Logprobs {
     pub alternatives: Vec<(u32, f32)>,
 }
 
-/// A reply's draws. Each depends on the seed and its position alone, so that neither batching nor guessing
+/// A reply's draws. Each depends on the seed and its position alone, so that neither batching nor drafting
 /// ahead changes the text.
 #[derive(Clone, Copy)]
-pub(crate) struct Dice {
+pub(crate) struct Rng {
     draw: Draw,
     seed: u64,
 }
 
-impl Dice {
-    pub const GREEDY: Dice = Dice { draw: Draw::GREEDY, seed: 0 };
+impl Rng {
+    pub const GREEDY: Rng = Rng { draw: Draw::GREEDY, seed: 0 };
 
-    pub fn new(options: &SamplingParams) -> Dice {
+    pub fn new(options: &SamplingParams) -> Rng {
         let draw = options.settings.draw();
         if draw.is_greedy() || draw.top_k == 1 {
-            return Dice::GREEDY;
+            return Rng::GREEDY;
         }
-        Dice { draw, seed: options.seed.unwrap_or_else(|| RandomState::new().hash_one(0)) }
+        Rng { draw, seed: options.seed.unwrap_or_else(|| RandomState::new().hash_one(0)) }
     }
 
     /// SplitMix64, spelled out here so that a seed gives the same draws in every release.
@@ -163,10 +163,10 @@ mod tests {
             (unfiltered().top_k(3).top_p(0.75), [0.0, 4.0, 0.0, 0.0, 3.0]),
             (unfiltered().min_p(0.6).top_p(0.5), [0.0, 4.0, 0.0, 0.0, 3.0]),
         ] {
-            let (dice, mut picker) = (Dice::new(&options.sampling), Picker::default());
+            let (rng, mut picker) = (Rng::new(&options.sampling), Picker::default());
             let mut counts = [0.0f64; 5];
             for position in 0..20_000 {
-                counts[picker.pick(&logits, dice.at(position)) as usize] += 1.0;
+                counts[picker.pick(&logits, rng.at(position)) as usize] += 1.0;
             }
             for (count, weight) in counts.iter().zip(weights) {
                 let expected = weight / weights.iter().sum::<f64>();
@@ -227,8 +227,8 @@ mod tests {
     #[test]
     fn a_seed_repeats_its_draws() {
         let draws = |options: GenerateOptions| {
-            let dice = Dice::new(&options.sampling);
-            (0..32).map(|position| Picker::default().pick(&[0.0; 100], dice.at(position))).collect::<Vec<_>>()
+            let rng = Rng::new(&options.sampling);
+            (0..32).map(|position| Picker::default().pick(&[0.0; 100], rng.at(position))).collect::<Vec<_>>()
         };
         assert_eq!(draws(unfiltered()), draws(unfiltered()));
         assert_ne!(draws(unfiltered()), draws(unfiltered().seed(8)));

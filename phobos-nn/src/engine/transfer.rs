@@ -3,7 +3,7 @@
 //! The records are: the lengths at which the sequence has a state, of which the last is all that is computed; those
 //! states; and its pages.
 
-use super::driver::{Driver, do_chores};
+use super::driver::{Driver, run_cache_ops};
 use super::records::{Reader, Writer};
 use super::{Engine, SequenceId};
 use crate::Result;
@@ -16,11 +16,11 @@ impl Engine {
         self.borrow_driver(|driver| {
             // Others may release what this lists, but nothing is written to it while the driver is here.
             let sequence = {
-                let schedule = &mut self.shared.lock().schedule;
-                let fork = schedule.fork(id);
-                schedule.cache.rewind(fork, length);
-                let sequence = schedule.cache[fork].clone();
-                schedule.cache.close(fork);
+                let scheduler = &mut self.shared.lock().scheduler;
+                let fork = scheduler.fork(id);
+                scheduler.cache.rewind(fork, length);
+                let sequence = scheduler.cache[fork].clone();
+                scheduler.cache.close(fork);
                 sequence
             };
             let computed = sequence.computed;
@@ -54,13 +54,13 @@ impl Engine {
                 let loaded = self.load_cache(driver, id, &lengths, reader);
                 // Pages that were never written must not reach the prefix cache.
                 if !matches!(loaded, Ok(true)) {
-                    self.shared.lock().schedule.cache.rewind(id, 0);
+                    self.shared.lock().scheduler.cache.rewind(id, 0);
                 }
                 loaded.map(drop)
             })?;
         }
         // Other prompts find a prefix by its tokens, so these come last.
-        self.shared.lock().schedule.cache.get_mut(id).tokens = tokens.to_vec();
+        self.shared.lock().scheduler.cache.get_mut(id).tokens = tokens.to_vec();
         Ok(())
     }
 
@@ -74,28 +74,28 @@ impl Engine {
     ) -> Result<bool> {
         for &length in lengths.iter().filter(|&&length| length > 0) {
             let mut state = self.shared.lock();
-            state.schedule.cache.slot_refusal = None;
-            if state.schedule.cache.takes_snapshots() {
-                state.schedule.cache.snapshot(id);
+            state.scheduler.cache.slot_refusal = None;
+            if state.scheduler.cache.takes_snapshots() {
+                state.scheduler.cache.snapshot(id);
             }
-            if state.schedule.cache.lacks_slots([id].into_iter()) {
+            if state.scheduler.cache.lacks_slots([id].into_iter()) {
                 drop(state);
                 driver.add_slot(&self.shared);
                 state = self.shared.lock();
             }
-            if !state.schedule.reserve_idle(id, length) {
+            if !state.scheduler.reserve_idle(id, length) {
                 return Ok(false);
             }
-            let cache = &mut state.schedule.cache;
+            let cache = &mut state.scheduler.cache;
             cache.get_mut(id).computed = length;
-            let (slot, mut chores) = (cache[id].slot, std::mem::take(&mut cache.chores));
+            let (slot, mut cache_ops) = (cache[id].slot, std::mem::take(&mut cache.cache_ops));
             drop(state);
-            do_chores(&mut *driver.backend, &mut chores)?;
+            run_cache_ops(&mut *driver.backend, &mut cache_ops)?;
             if let Some(slot) = slot {
                 driver.backend.write(Held::Slot(slot), &reader.record()?)?;
             }
         }
-        let pages = self.shared.lock().schedule.cache[id].pages.clone();
+        let pages = self.shared.lock().scheduler.cache[id].pages.clone();
         pages.into_iter().try_for_each(|page| driver.backend.write(Held::Page(page), &reader.record()?))?;
         Ok(true)
     }

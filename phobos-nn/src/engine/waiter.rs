@@ -18,7 +18,7 @@ pub struct Waiter {
 
 /// A reply's reader wants each token, and any other job's wants its end.
 fn has_news(job: &mut Job) -> bool {
-    job.end.is_some() || job.to_generate > 0 && !job.outbox.is_empty()
+    job.end.is_some() || job.to_generate > 0 && !job.output.is_empty()
 }
 
 impl Waiter {
@@ -45,7 +45,7 @@ impl Waiter {
     }
 
     fn job<'a>(&self, state: &'a mut State) -> Option<&'a mut Job> {
-        state.schedule.job(self.sequence).filter(|job| Some(job.serial) == self.serial)
+        state.scheduler.job(self.sequence).filter(|job| Some(job.serial) == self.serial)
     }
 
     fn is_over(&self, state: &mut State) -> bool {
@@ -55,13 +55,13 @@ impl Waiter {
 
 impl Engine {
     pub fn waiter(&self, sequence: SequenceId) -> Waiter {
-        let serial = self.shared.lock().schedule.job(sequence).map(|job| job.serial);
+        let serial = self.shared.lock().scheduler.job(sequence).map(|job| job.serial);
         Waiter { shared: Arc::downgrade(&self.shared), sequence, serial }
     }
 
     /// Whether [`Engine::next`] would return without a pass.
     pub fn has_news(&self, sequence: SequenceId) -> bool {
-        self.shared.lock().schedule.job(sequence).is_none_or(has_news)
+        self.shared.lock().scheduler.job(sequence).is_none_or(has_news)
     }
 
     /// Whether the waiter's job is still that of `sequence`.

@@ -19,7 +19,7 @@ use crate::{cpu, gpus};
 
 /// Either side of the limits of decode and of a tile, and several tiles.
 const ROWS: [usize; 8] = [1, 2, 8, 9, 63, 64, 65, 200];
-const MOST_ROWS: usize = ROWS[ROWS.len() - 1];
+const MAX_ROWS: usize = ROWS[ROWS.len() - 1];
 /// One for each loader of weights.
 const CHIPS: [Chip; 3] = [Chip::SM_90, Chip::SM_86, Chip::SM_75];
 
@@ -129,8 +129,8 @@ impl Case {
     /// Calls `checked` after each step, with the number of rows if the step is one of [`ROWS`].
     fn check(&self, options: LoadOptions, mut checked: impl FnMut(Option<usize>)) {
         let (path, name) = (self.tiny.save(), &self.name);
-        let expected = Expected { tolerance: self.tolerance, ..Expected::from_oracle(&path, MOST_ROWS) };
-        let options = (self.options)(options.context(MOST_ROWS).sequences(3));
+        let expected = Expected { tolerance: self.tolerance, ..Expected::from_oracle(&path, MAX_ROWS) };
+        let options = (self.options)(options.context(MAX_ROWS).sequences(3));
         let model = Model::load_with(&path, &options);
         let model = model.unwrap_or_else(|error| panic!("{name}: {error}"));
         checked(None);

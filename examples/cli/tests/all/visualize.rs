@@ -10,7 +10,7 @@ use serde_json::{Value as Json, json};
 
 use crate::{Home, Outcome, odd_names};
 
-const MOST_BYTES: usize = 5_000_000;
+const MAX_BYTES: usize = 5_000_000;
 
 struct Page {
     html: String,
@@ -93,7 +93,7 @@ fn values(run: &Json, block: &Json, name: &str) -> Vec<(usize, usize, f64)> {
 fn the_attention_and_mixed_examples_are_whole_in_a_small_page() {
     for name in ["attention_f16.ph", "rows.ph"] {
         let page = Page::example(name, "");
-        assert!(page.html.len() < MOST_BYTES, "{name}: {}", page.html.len());
+        assert!(page.html.len() < MAX_BYTES, "{name}: {}", page.html.len());
         assert_eq!(page.views().count(), 3);
         assert!(page.views().all(|view| view["run"]["sampled"] == false && view["run"]["fault"].is_null()));
     }
@@ -102,7 +102,7 @@ fn the_attention_and_mixed_examples_are_whole_in_a_small_page() {
 #[test]
 fn a_gemm_shows_each_blocks_tiles_and_each_chips_instructions() {
     let page = Page::example("gemm_f16_f32.ph", "--set BN=128 --size M=200 --size N=256 --size K=128");
-    assert!(Page::example("gemm_f16_f32.ph", "").html.len() < MOST_BYTES);
+    assert!(Page::example("gemm_f16_f32.ph", "").html.len() < MAX_BYTES);
     let matrix = |rows: std::ops::Range<usize>, bytes: std::ops::Range<usize>, row_bytes: usize| {
         BTreeSet::from_iter(rows.flat_map(|row| bytes.clone().map(move |byte| row * row_bytes + byte)))
     };
@@ -209,7 +209,7 @@ fn a_large_run_is_sampled_says_so_and_keeps_the_steps_before_its_fault() {
         }";
     let page = Page::of(source, "--size N=96000");
     let run = page.run();
-    assert!(run["sampled"] == true && page.notes.contains("a sample") && page.html.len() < MOST_BYTES);
+    assert!(run["sampled"] == true && page.notes.contains("a sample") && page.html.len() < MAX_BYTES);
     assert!(items(&run["blocks"]).count() < 2000);
     assert_eq!(run["fault"]["byte"], json!([0, 384000]));
     let block = items(&run["blocks"]).last().unwrap();

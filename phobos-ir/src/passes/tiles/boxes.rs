@@ -10,13 +10,13 @@ use crate::layout::{COLUMNS, ROWS, VECTOR_BYTES, index};
 use crate::{Dim, ParameterKind, TensorMap};
 
 /// The longest side of a box.
-const MOST_ROWS: u32 = 256;
+const MAX_ROWS: u32 = 256;
 
 /// The most dimensions of a tensor map.
-const MOST_DIMS: usize = 5;
+const MAX_DIMS: usize = 5;
 
 /// An offset is taken apart into at most this many ops.
-const MOST_OPS: u32 = 64;
+const MAX_OPS: u32 = 64;
 
 /// A constant times extents and other `i32` values.
 #[derive(Clone, Default, PartialEq)]
@@ -97,7 +97,7 @@ impl Boxed {
             return None;
         };
         let size = parameter.element.bytes();
-        let terms = |value| terms(plan, value, &mut { MOST_OPS });
+        let terms = |value| terms(plan, value, &mut { MAX_OPS });
         let is = |value, term: Option<Term>| term.is_some_and(|term| terms(value) == Some(vec![term]));
         let is_whole_matrix = plan.element(load.results[0]) == parameter.element
             && is(column_stride, Term::of(size, &[]))
@@ -110,7 +110,7 @@ impl Boxed {
         walk(&kernel.body, &mut |inst| {
             is_written |= inst.op.written().is_some_and(|base| base.may_alias(view.place.base))
         });
-        let fits = dims.len() <= MOST_DIMS && plan.shape(load.results[0])[ROWS] <= MOST_ROWS;
+        let fits = dims.len() <= MAX_DIMS && plan.shape(load.results[0])[ROWS] <= MAX_ROWS;
         if !(is_whole_matrix && is_aligned(columns) && is_aligned(left) && fits) || is_written {
             return None;
         }

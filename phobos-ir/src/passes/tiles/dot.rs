@@ -17,7 +17,7 @@ use crate::layout::{along, contains, coordinate, index, transpose};
 pub(super) const MATRIX: u32 = 8;
 
 /// A product by FMA becomes a loop past this many of them in a thread, to spare the instruction cache.
-const MOST_UNROLLED: u32 = 2048;
+const MAX_UNROLLED: u32 = 2048;
 
 /// An operand of a product by FMA.
 #[derive(Clone)]
@@ -164,7 +164,7 @@ impl Lowering<'_> {
         let (depth, padded) = (first.shape[*depth_axis], first.padded[*depth_axis]);
         let step = (VECTOR_BYTES / first.element.bytes()).min(padded).min(4);
         let panels = [ROWS, COLUMNS].map(|axis| self.panel(&operands[axis], &sums.layout, axis, step));
-        let chunk = (MOST_UNROLLED / sums.values.len() as u32).max(step);
+        let chunk = (MAX_UNROLLED / sums.values.len() as u32).max(step);
         if depth <= chunk {
             return self.outer_products(&panels, sums, depth);
         }

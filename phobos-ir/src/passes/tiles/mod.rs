@@ -7,10 +7,10 @@ mod boxes;
 mod dot;
 mod emit;
 mod lower;
+mod ping_pong;
 mod pipeline;
 mod plan;
 mod reduce;
-mod relay;
 mod ring;
 mod scratch;
 mod warpgroup;
@@ -33,7 +33,7 @@ const DEFAULT_BUFFERS: u32 = 3;
 const WARPGROUP_BUFFERS: u32 = 4;
 
 /// More buffers than this hide no more latency.
-const MOST_BUFFERS: u32 = 8;
+const MAX_BUFFERS: u32 = 8;
 
 pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     let mut has_tiles = false;
@@ -53,9 +53,9 @@ pub(super) fn run(kernel: &mut Kernel) -> Result<(), Diagnostic> {
     if let Some(asked) = asked.filter(|&asked| asked > used.max(1)) {
         let (name, chip) = (&kernel.contract.name, kernel.contract.chip);
         let cause = match used {
-            _ if buffers < asked.min(MOST_BUFFERS) => "no more fit in shared memory",
+            _ if buffers < asked.min(MAX_BUFFERS) => "no more fit in shared memory",
             0 => "no `for` loop has a load that feeds only a `dot` and can be issued early",
-            MOST_BUFFERS => "that is the limit",
+            MAX_BUFFERS => "that is the limit",
             _ => "its loads pass through registers, which more buffers do not help",
         };
         log::warn!("`{name}` has {} of the {asked} buffers of its @pipeline on {chip}: {cause}", used.max(1));
@@ -77,7 +77,7 @@ struct Attempt {
 fn fit(kernel: &Kernel, plan: &Plan) -> Result<Attempt, Diagnostic> {
     let mut buffers = match kernel.attributes.pipeline_depth {
         Some(1) => 0,
-        Some(asked) => asked.min(MOST_BUFFERS),
+        Some(asked) => asked.min(MAX_BUFFERS),
         None if plan.uses_warpgroups() => WARPGROUP_BUFFERS,
         None => DEFAULT_BUFFERS,
     };

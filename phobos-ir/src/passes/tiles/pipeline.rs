@@ -92,7 +92,7 @@ impl<'k> Lowering<'k> {
         if streams.is_empty() {
             return false;
         }
-        if self.try_ring(inst, &streams) || self.try_relay(inst, &streams) {
+        if self.try_ring(inst, &streams) || self.try_ping_pong(inst, &streams) {
             return true;
         }
         let asynchronous = self.buffers_allowed > 1 && streams.iter().any(|it| it.asynchronous && it.varies);

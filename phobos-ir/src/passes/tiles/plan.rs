@@ -15,10 +15,10 @@ use crate::layout::{COLUMNS, Layout, ROWS, VECTOR_BYTES};
 use crate::{Contract, Diagnostic, Feature};
 
 /// Elements of one tile in one thread. A thread has 255 registers, so this is far past what runs well.
-const MOST_ELEMENTS: u64 = 1024;
+const MAX_ELEMENTS: u64 = 1024;
 
 /// The most ops that are repeated at each use of a tile made from scalars.
-const MOST_REPEATED: u32 = 32;
+const MAX_REPEATED: u32 = 32;
 
 /// The instruction that multiplies.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -206,10 +206,10 @@ impl<'k> Plan<'k> {
         let padded =
             u64::from(rows).next_power_of_two().saturating_mul(u64::from(columns).next_power_of_two());
         let each = padded / u64::from(LANES << self.warp_bits);
-        if each > MOST_ELEMENTS {
+        if each > MAX_ELEMENTS {
             let message = format!(
                 "a tile of {rows} x {columns} gives each of {threads} threads {each} elements, past the limit \
-                 of {MOST_ELEMENTS}; loop over smaller tiles, or ask @launch for more threads"
+                 of {MAX_ELEMENTS}; loop over smaller tiles, or ask @launch for more threads"
             );
             return Err(Diagnostic::new(inst.span, message));
         }
@@ -247,7 +247,7 @@ impl<'k> Plan<'k> {
             && !inst.args.iter().any(|&arg| self.is_classed(arg))
         {
             let ops = 1 + inst.args.iter().filter_map(|arg| self.remade.get(arg)).sum::<u32>();
-            if ops <= MOST_REPEATED {
+            if ops <= MAX_REPEATED {
                 self.remade.insert(result, ops);
                 return;
             }

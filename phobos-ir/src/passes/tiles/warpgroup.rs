@@ -11,7 +11,7 @@ use crate::layout::{COLUMNS, Index, LANE_BITS, Layout, Linear, ROWS, WARPGROUP_B
 use crate::layout::{along, contains, coordinate, index};
 
 /// The most columns of one `wgmma`.
-const MOST_COLUMNS: u32 = 256;
+const MAX_COLUMNS: u32 = 256;
 
 /// The sums that one `wgmma` adds to.
 struct Piece {
@@ -26,10 +26,10 @@ fn pieces(layout: &Layout, registers: &[Local]) -> Vec<Piece> {
     let is_corner = |&at: &Index| {
         contains(layout.shape, at)
             && coordinate(at, ROWS).is_multiple_of(WARPGROUP_ROWS)
-            && coordinate(at, COLUMNS).is_multiple_of(MOST_COLUMNS)
+            && coordinate(at, COLUMNS).is_multiple_of(MAX_COLUMNS)
     };
     let piece = |corner: Index| {
-        let columns = (0..(share - coordinate(corner, COLUMNS)).min(MOST_COLUMNS)).step_by(MATRIX as usize);
+        let columns = (0..(share - coordinate(corner, COLUMNS)).min(MAX_COLUMNS)).step_by(MATRIX as usize);
         let places = columns.flat_map(|j| [(0, j), (0, j + 1), (MATRIX, j), (MATRIX, j + 1)]);
         let accumulators = places.map(|(i, j)| registers[layout.register_of(corner | index(i, j))]);
         Piece { corner, accumulators: accumulators.collect() }

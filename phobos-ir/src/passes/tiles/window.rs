@@ -15,7 +15,7 @@ use crate::ir::{
 use crate::layout::{COLUMNS, Index, Layout, ROWS, VECTOR_BYTES, coordinate};
 
 /// The narrowest `CopyAsync`, in bytes.
-const LEAST_COPY: u32 = 4;
+const MIN_COPY: u32 = 4;
 
 /// A [`TileView`] with its args.
 #[derive(Clone, Copy)]
@@ -170,7 +170,7 @@ impl Lowering<'_> {
     pub(super) fn copy_async(&mut self, window: Window, layout: &Rc<Layout>, to: &Scratch) {
         self.write_by_width(window, layout, |this, cursor, width| {
             let bytes = width * window.element.bytes();
-            if bytes < LEAST_COPY {
+            if bytes < MIN_COPY {
                 let values = this.load_runs(cursor, layout, width);
                 return this.write_runs(to, &Tile { layout: layout.clone(), values });
             }

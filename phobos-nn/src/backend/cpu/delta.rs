@@ -126,12 +126,12 @@ impl State {
         };
         let output = Lent::new(output);
         team.for_each_row(&mut self.matrices, size * size, 1, |head, matrix, scratch| {
-            let Some([probes, answers, lesson]) = scratch.carve([2 * size, 2 * size, size]) else { return };
+            let Some([probes, answers, change]) = scratch.carve([2 * size, 2 * size, size]) else { return };
             for row in 0..rows {
                 let (key, query) = probes.split_at_mut(size);
                 convolve(row, head % key_heads, query);
                 convolve(row, key_heads + head % key_heads, key);
-                convolve(row, 2 * key_heads + head, lesson);
+                convolve(row, 2 * key_heads + head, change);
                 normalize(query, (size as f32).sqrt().recip());
                 normalize(key, 1.0);
                 let at = row * value_heads + head;
@@ -148,9 +148,9 @@ impl State {
                     answers,
                 );
                 let ((key, query), (recalled, answer)) = (probes.split_at(size), answers.split_at_mut(size));
-                kernels.blend(lesson, strength, recalled, -strength * decay);
-                kernels.blend(answer, decay, lesson, kernels.dot(key, query));
-                kernels.decay_and_learn(matrix, decay, key, lesson);
+                kernels.blend(change, strength, recalled, -strength * decay);
+                kernels.blend(answer, decay, change, kernels.dot(key, query));
+                kernels.decay_and_learn(matrix, decay, key, change);
                 // SAFETY: each head is one item.
                 unsafe { output.part(at * size, size) }.copy_from_slice(answer);
             }

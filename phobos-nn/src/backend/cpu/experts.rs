@@ -26,21 +26,21 @@ pub(crate) struct Pick {
 
 /// The picks of one call, sorted by expert, and what is computed from them. Kept between calls for its capacity.
 #[derive(Default)]
-pub(super) struct Seating {
-    /// A pick's place here is its seat.
+pub(super) struct SortedPicks {
+    /// A pick's place here is its sorted row.
     picks: Vec<Pick>,
-    /// Each expert's seats.
+    /// Each expert's sorted rows.
     shares: Vec<Range<usize>>,
-    /// By seat, its row of the input.
+    /// By sorted row, its row of the input.
     rows: Vec<u32>,
     distinct_rows: Vec<u32>,
-    /// By seat, what its expert's down takes.
+    /// By sorted row, what its expert's down takes.
     activated: Vec<f32>,
     rounding: Rounding,
 }
 
-impl Seating {
-    fn seat(&mut self, picks: &[Pick]) {
+impl SortedPicks {
+    fn sort(&mut self, picks: &[Pick]) {
         picks.clone_into(&mut self.picks);
         self.picks.sort_unstable_by_key(|pick| (pick.expert, pick.row, pick.weight.to_bits()));
         self.shares.clear();
@@ -127,14 +127,14 @@ impl Cores {
             output.fill(0.0);
             return Ok(());
         }
-        let Cores { team, kernels, rounding, counting, seating } = self;
-        seating.seat(picks);
-        let Seating { picks, shares, rows, distinct_rows, activated, rounding: hidden_rounding } = seating;
+        let Cores { team, kernels, rounding, counting, sorted } = self;
+        sorted.sort(picks);
+        let SortedPicks { picks, shares, rows, distinct_rows, activated, rounding: hidden_rounding } = sorted;
         let expert = |share: usize| experts(picks[shares[share].start].expert);
-        let (mut most_seats, mut room, mut rounds_input, mut rounds_hidden) = (0, 0, false, false);
-        for (share, seats) in shares.iter().enumerate() {
+        let (mut max_rows, mut room, mut rounds_input, mut rounds_hidden) = (0, 0, false, false);
+        for (share, sorted_rows) in shares.iter().enumerate() {
             let Expert { gate, up, down } = expert(share);
-            most_seats = most_seats.max(seats.len());
+            max_rows = max_rows.max(sorted_rows.len());
             let needs = [(gate, width), (up, width), (down, hidden)];
             room = needs
                 .iter()
@@ -159,7 +159,7 @@ impl Cores {
             [gate, up].map(|rows| panel(rows, hidden, item % across))
         };
         team.for_each_run(shares.len() * across, grain(2 * PANEL * width), |items, scratch| {
-            let Some([workspace, gates, ups]) = scratch.carve([room, most_seats * PANEL, most_seats * PANEL])
+            let Some([workspace, gates, ups]) = scratch.carve([room, max_rows * PANEL, max_rows * PANEL])
             else {
                 return;
             };
@@ -169,13 +169,14 @@ impl Cores {
                 let next = if item + 1 < items.end { panels(item + 1)[0] } else { up };
                 kernels.multiply([gate, up], inputs, &rows[share.clone()], workspace, gates);
                 kernels.multiply([up, next], inputs, &rows[share.clone()], workspace, ups);
-                for (seat, (gates, ups)) in share.zip(gates.chunks(PANEL).zip(ups.chunks(PANEL))) {
-                    // SAFETY: these columns of this seat are this item's alone.
-                    let values = unsafe { values.part(seat * hidden + column, gate.count) };
+                for (sorted_row, (gates, ups)) in share.zip(gates.chunks(PANEL).zip(ups.chunks(PANEL))) {
+                    // SAFETY: these columns of this sorted row are this item's alone.
+                    let values = unsafe { values.part(sorted_row * hidden + column, gate.count) };
                     kernels.swiglu(gates, ups, values);
                     if rounds_hidden {
                         // SAFETY: so is their group.
-                        let group = unsafe { groups.part(Rounding::place(picks.len(), seat, column), 1) };
+                        let group =
+                            unsafe { groups.part(Rounding::place(picks.len(), sorted_row, column), 1) };
                         int8::round(kernels.instructions, values, group);
                     }
                 }
@@ -183,10 +184,10 @@ impl Cores {
         })?;
 
         // Each item is a panel of every expert's down, so that one thread adds up a column, in a fixed order.
-        let (inputs, seats) = (hidden_rounding.of(activated, hidden), count_to(counting, picks.len()));
+        let (inputs, sorted_rows) = (hidden_rounding.of(activated, hidden), count_to(counting, picks.len()));
         let (height, output) = (output.len() / width, Lent::new(output));
         team.for_each_run(width.div_ceil(PANEL), grain(PANEL * hidden * picks.len()), |items, scratch| {
-            let Some([workspace, products]) = scratch.carve([room, most_seats * PANEL]) else { return };
+            let Some([workspace, products]) = scratch.carve([room, max_rows * PANEL]) else { return };
             let columns = items.start * PANEL..width.min(items.end * PANEL);
             // SAFETY: these columns are this run's alone, and one row's are in use at a time.
             let sums = |row: usize| unsafe { output.part(row * width + columns.start, columns.len()) };
@@ -199,7 +200,7 @@ impl Cores {
                 .peekable();
             while let Some((share, item, down)) = steps.next() {
                 let (share, next) = (shares[share].clone(), steps.peek().map_or(down, |step| step.2));
-                kernels.multiply([down, next], inputs, &seats[share.clone()], workspace, products);
+                kernels.multiply([down, next], inputs, &sorted_rows[share.clone()], workspace, products);
                 for (pick, products) in picks[share].iter().zip(products.chunks(PANEL)) {
                     let sums = &mut sums(pick.row as usize)[(item - items.start) * PANEL..][..down.count];
                     kernels.blend(sums, 1.0, products, pick.weight);

@@ -403,10 +403,10 @@ fn add_columns<F: Floats, S: Stored, const ROWS: usize, const VECTORS: usize>(
     }));
 }
 
-/// Turns `matrix` into `decay` times itself, plus the outer product of `key` and `lesson`.
+/// Turns `matrix` into `decay` times itself, plus the outer product of `key` and `change`.
 #[inline(always)]
-pub(super) fn decay_and_learn<F: Floats>(matrix: &mut [f32], decay: f32, key: &[f32], lesson: &[f32]) {
-    for (cells, &key) in matrix.chunks_exact_mut(lesson.len()).zip(key) {
-        blend::<F>(cells, decay, lesson, key);
+pub(super) fn decay_and_learn<F: Floats>(matrix: &mut [f32], decay: f32, key: &[f32], change: &[f32]) {
+    for (cells, &key) in matrix.chunks_exact_mut(change.len()).zip(key) {
+        blend::<F>(cells, decay, change, key);
     }
 }

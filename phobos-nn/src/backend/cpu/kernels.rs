@@ -77,7 +77,7 @@ impl Kernels {
         sigmoid_gate(input: &[f32], gate: &[f32], output: &mut [f32]);
         exponentiate(scores: &mut [f32], peak: &mut f32, scale: f32) -> f32;
         narrow(values: &[f32], halves: &mut [half::f16]);
-        decay_and_learn(matrix: &mut [f32], decay: f32, key: &[f32], lesson: &[f32]);
+        decay_and_learn(matrix: &mut [f32], decay: f32, key: &[f32], change: &[f32]);
     }
 
     pub fn convolve<'a>(self, taps: impl Iterator<Item = [&'a [f32]; 2]>, output: &mut [f32]) {

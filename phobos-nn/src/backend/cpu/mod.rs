@@ -21,7 +21,7 @@ use phobos_ir::env;
 
 use self::attention::KvLayer;
 use self::delta::{Inputs, State};
-use self::experts::Seating;
+use self::experts::SortedPicks;
 pub(crate) use self::experts::{Expert, Pick};
 use self::kernels::Kernels;
 pub(crate) use self::kernels::Rows;
@@ -49,7 +49,7 @@ pub(crate) struct Cores {
     /// Of the last product's input.
     rounding: Rounding,
     counting: Vec<u32>,
-    seating: Seating,
+    sorted: SortedPicks,
 }
 
 impl Cores {
@@ -59,7 +59,7 @@ impl Cores {
             kernels: Kernels::detect(options.cpu_oracle),
             rounding: Rounding::default(),
             counting: Vec::new(),
-            seating: Seating::default(),
+            sorted: SortedPicks::default(),
         })
     }
 }
@@ -72,7 +72,7 @@ pub(crate) struct Cpu {
     /// By slot, then by state layer.
     slots: Vec<Vec<State>>,
     /// Which buffer holds each node's value.
-    homes: Vec<usize>,
+    buffer_of: Vec<usize>,
     buffers: Vec<Vec<f32>>,
     /// The node whose value the cores hold rounded.
     rounded: Option<NodeId>,
@@ -91,7 +91,7 @@ impl Cpu {
             .iter()
             .map(|&heads| KvLayer::new(heads, graph.kv_type, pages))
             .collect::<Option<_>>();
-        let (homes, buffer_count) = assign_buffers(graph);
+        let (buffer_of, buffer_count) = assign_buffers(graph);
         Ok(Cpu {
             graph: graph.clone(),
             cores: Cores::new(options)?,
@@ -99,7 +99,7 @@ impl Cpu {
                 .ok_or(Error::OutOfHostMemory { needed: kv_bytes, purpose: "the KV cache" })?,
             kv_bytes,
             slots: Vec::new(),
-            homes,
+            buffer_of,
             buffers: vec![Vec::new(); buffer_count],
             rounded: None,
             turns: Turns::default(),
@@ -111,7 +111,7 @@ impl Cpu {
 
     /// Gives the second half of a [cut](Graph::cut) the input of its next pass.
     pub fn set_residual(&mut self, rows: &[f32]) -> Result<()> {
-        let buffer = &mut self.buffers[self.homes[self.graph.given().index()]];
+        let buffer = &mut self.buffers[self.buffer_of[self.graph.given().index()]];
         host::resize(buffer, rows.len(), ACTIVATIONS).map(|()| buffer.copy_from_slice(rows))
     }
 
@@ -123,15 +123,25 @@ impl Cpu {
     }
 
     fn value(&self, node: NodeId) -> &[f32] {
-        &self.buffers[self.homes[node.index()]]
+        &self.buffers[self.buffer_of[node.index()]]
     }
 
     fn compute(&mut self, node: NodeId, batch: &Batch, output: &mut [f32]) -> Result<()> {
         let Cpu {
-            graph, cores, kv_layers, slots, homes, buffers, rounded, turns, picks, router_watch, ..
+            graph,
+            cores,
+            kv_layers,
+            slots,
+            buffer_of,
+            buffers,
+            rounded,
+            turns,
+            picks,
+            router_watch,
+            ..
         } = self;
         let (team, kernels, width) = (&mut cores.team, cores.kernels, graph[node].width);
-        let all = |node: NodeId| buffers[homes[node.index()]].as_slice();
+        let all = |node: NodeId| buffers[buffer_of[node.index()]].as_slice();
         let row = |node: NodeId, row: usize| &all(node)[row * graph[node].width..][..graph[node].width];
         let mut by_row =
             |fill: &(dyn Fn(usize, &mut [f32]) + Sync)| ops::for_each_row(team, output, width, fill);
@@ -204,11 +214,11 @@ impl Backend for Cpu {
                 return Ok(());
             }
             for node in segment.nodes() {
-                let home = self.homes[node.index()];
-                let mut buffer = std::mem::take(&mut self.buffers[home]);
+                let buffer_index = self.buffer_of[node.index()];
+                let mut buffer = std::mem::take(&mut self.buffers[buffer_index]);
                 host::resize(&mut buffer, rows * self.graph[node].width, ACTIVATIONS)?;
                 self.compute(node, batch, &mut buffer)?;
-                self.buffers[home] = buffer;
+                self.buffers[buffer_index] = buffer;
             }
             if self.trace {
                 let rms = ops::mean_square(self.value(segment.output())).sqrt();
@@ -317,15 +327,15 @@ fn assign_buffers(graph: &Graph) -> (Vec<usize>, usize) {
         graph[node].op.inputs().for_each(|input| last_reader[input.index()] = node);
     }
     let mut tenants: Vec<NodeId> = Vec::new();
-    let homes = graph.ids().map(|node| {
+    let buffer_of = graph.ids().map(|node| {
         let is_free =
             |&tenant: &NodeId| last_reader[tenant.index()] < node && graph[tenant].width == graph[node].width;
-        let home = tenants.iter().position(is_free).unwrap_or_else(|| {
+        let buffer_index = tenants.iter().position(is_free).unwrap_or_else(|| {
             tenants.push(node);
             tenants.len() - 1
         });
-        tenants[home] = node;
-        home
+        tenants[buffer_index] = node;
+        buffer_index
     });
-    (homes.collect(), tenants.len())
+    (buffer_of.collect(), tenants.len())
 }

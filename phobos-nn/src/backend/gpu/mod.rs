@@ -74,10 +74,10 @@ pub(crate) fn open_sized(
         crate::backend::Device::Simulator { chip } => {
             let chip = chip.parse().map_err(|error| Error::InvalidArgument(format!("{error}")))?;
             let simulator = options.simulator.clone().unwrap_or_else(|| Simulator::new(chip));
-            fitting::open(options.manners.simulator(simulator), graph, options, pages)
+            fitting::open(options.interop.simulator(simulator), graph, options, pages)
         }
         crate::backend::Device::Cuda(index) => {
-            fitting::open(options.manners.card(*index)?, graph, options, pages)
+            fitting::open(options.interop.card(*index)?, graph, options, pages)
         }
         other => Err(Error::Internal(format!("`{other}` is not a GPU"))),
     }

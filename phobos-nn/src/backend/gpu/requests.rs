@@ -5,13 +5,13 @@ use phobos_ir::{Chip, Request};
 use super::persistent;
 use super::plan::Plan;
 use crate::Result;
-use crate::backend::Manners;
+use crate::backend::InteropOptions;
 use crate::graph::Graph;
 
 /// Every kernel that `graph` may need on each of `chips`.
 pub(crate) fn kernel_requests(
     graph: &Graph,
-    interop: Manners,
+    interop: InteropOptions,
     chips: &[Chip],
 ) -> Result<Vec<(Request, Chip)>> {
     let plan = Plan::new(graph, false)?;

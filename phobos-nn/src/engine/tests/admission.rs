@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::backend::PAGE;
-use crate::engine::schedule::MAX_SKIPPED;
+use crate::engine::scheduler::MAX_SKIPPED;
 
 const TIGHT: Setup = Setup { context: 1024, sequences: 1, ..ROOMY };
 
@@ -15,7 +15,7 @@ fn started(model: &Model, prompt: &[u32], options: &GenerateOptions) -> Session 
 }
 
 fn computed(session: &Session) -> usize {
-    session.model.engine().shared.lock().schedule.cache[session.sequence].computed
+    session.model.engine().shared.lock().scheduler.cache[session.sequence].computed
 }
 
 fn rows(controls: &Controls) -> usize {
@@ -24,7 +24,7 @@ fn rows(controls: &Controls) -> usize {
 
 #[test]
 fn requests_that_outgrow_the_cache_together_all_finish_with_their_own_text() {
-    let slots = [1, 3, 99].map(|most_slots| Setup { most_slots, shares: most_slots == 3, ..TIGHT });
+    let slots = [1, 3, 99].map(|max_slots| Setup { max_slots, shares: max_slots == 3, ..TIGHT });
     for setup in slots.into_iter().flat_map(Setup::all) {
         let (model, _) = setup.load();
         let client = |seed: u64| {
@@ -117,7 +117,7 @@ fn later_requests_do_not_starve_one_that_needs_most_of_the_cache() {
         let mut clients = std::collections::VecDeque::from_iter((0..6).map(short));
         let mut large = started(&model, &long, &greedy(5));
         let mut served = 0;
-        while model.engine().shared.lock().schedule.job(large.sequence).unwrap().outbox.is_empty() {
+        while model.engine().shared.lock().scheduler.job(large.sequence).unwrap().output.is_empty() {
             let (mut session, seed) = clients.pop_front().unwrap();
             assert_eq!(session.reply().text().unwrap(), expected(&talkative(70, 20, seed), 20));
             clients.push_back(short(seed + 6));
@@ -159,12 +159,13 @@ fn a_higher_priority_overtakes_for_rows_without_starving_the_rest() {
 
 #[test]
 fn a_higher_priority_preempts_an_older_prompt() {
-    for setup in (Setup { most_slots: 1, snapshots: 0, ..TIGHT }).all() {
+    for setup in (Setup { max_slots: 1, snapshots: 0, ..TIGHT }).all() {
         let ((model, controls), long, line) = (setup.load(), talkative(1000, 5, 1), talkative(100, 5, 2));
         let mut background = started(&model, &long, &greedy(5).priority(-1));
         let shared = &model.engine().shared;
         drop(
-            shared.drive_until(shared.lock(), |state| state.schedule.cache[background.sequence].computed > 0),
+            shared
+                .drive_until(shared.lock(), |state| state.scheduler.cache[background.sequence].computed > 0),
         );
         assert_eq!(model.session().generate(&line, &greedy(5)).unwrap().text().unwrap(), expected(&line, 5));
         assert!(rows(&controls) <= 104 + 3 * MAX_ROWS, "{setup:?}");
@@ -174,6 +175,6 @@ fn a_higher_priority_preempts_an_older_prompt() {
 
 #[test]
 fn a_device_with_no_room_for_one_state_fails_the_request() {
-    let (model, _) = Setup { most_slots: 0, ..TIGHT }.load();
+    let (model, _) = Setup { max_slots: 0, ..TIGHT }.load();
     assert!(matches!(model.session().feed(&[97]), Err(Error::OutOfDeviceMemory { .. })));
 }

@@ -46,7 +46,7 @@ struct Slot {
 pub struct Ledger {
     controls: Arc<Controls>,
     queues: bool,
-    most_slots: usize,
+    max_slots: usize,
     pages: Vec<[u32; PAGE]>,
     slots: Vec<Slot>,
     chosen: Vec<u32>,
@@ -54,9 +54,9 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(controls: Arc<Controls>, pages: usize, queues: bool, most_slots: usize) -> Ledger {
+    pub fn new(controls: Arc<Controls>, pages: usize, queues: bool, max_slots: usize) -> Ledger {
         let (pages, slots, chosen) = (vec![[u32::MAX; PAGE]; pages], Vec::new(), Vec::new());
-        Ledger { controls, queues, most_slots, pages, slots, chosen, queued: VecDeque::new() }
+        Ledger { controls, queues, max_slots, pages, slots, chosen, queued: VecDeque::new() }
     }
 
     fn compute(&mut self, batch: &Batch, want: Want) -> Result<Output> {
@@ -149,7 +149,7 @@ impl Backend for Ledger {
     }
 
     fn add_slot(&mut self) -> Result<SlotId> {
-        if self.slots.len() == self.most_slots {
+        if self.slots.len() == self.max_slots {
             return Err(Error::OutOfDeviceMemory { needed: 1, available: 0 });
         }
         self.slots.push(Slot::default());

@@ -22,7 +22,7 @@ struct Setup {
     context: usize,
     sequences: usize,
     snapshots: u64,
-    most_slots: usize,
+    max_slots: usize,
     shares: bool,
 }
 
@@ -32,7 +32,7 @@ const ROOMY: Setup = Setup {
     context: 4096,
     sequences: 8,
     snapshots: 8,
-    most_slots: 99,
+    max_slots: 99,
     shares: false,
 };
 
@@ -59,7 +59,7 @@ impl Setup {
                     fallback_reason: None,
                     cpu_layers: 0,
                 };
-                Ok((Box::new(Ledger::new(controls.clone(), pages, self.queues, self.most_slots)), device))
+                Ok((Box::new(Ledger::new(controls.clone(), pages, self.queues, self.max_slots)), device))
             },
         );
         (model.unwrap(), controls)
@@ -187,7 +187,7 @@ fn whatever_sessions_do_each_answers_as_it_would_alone() {
 
 #[test]
 fn when_pages_or_slots_run_out_nothing_fails_no_answer_is_wrong_and_nothing_leaks() {
-    let tight = [1, 3, 99].map(|most_slots| Setup { context: 640, sequences: 1, most_slots, ..ROOMY });
+    let tight = [1, 3, 99].map(|max_slots| Setup { context: 640, sequences: 1, max_slots, ..ROOMY });
     for setup in tight.into_iter().flat_map(Setup::all) {
         let (model, _) = setup.load();
         wander_on_threads(&model, |_| false);

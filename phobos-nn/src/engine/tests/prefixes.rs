@@ -10,8 +10,8 @@ fn request(model: &Model, turns: &[Vec<u32>]) -> usize {
 }
 
 #[test]
-fn no_answer_is_wrong_and_leftovers_give_way_to_a_full_context() {
-    let tight = Setup { context: 448, sequences: 1, most_slots: 4, snapshots: 3, ..SHARING };
+fn no_answer_is_wrong_and_the_prefix_cache_gives_way_to_a_full_context() {
+    let tight = Setup { context: 448, sequences: 1, max_slots: 4, snapshots: 3, ..SHARING };
     for setup in tight.all().into_iter().chain(SHARING.all()) {
         let (model, controls) = setup.load();
         controls.failing_pass.store(300, SeqCst);
@@ -69,7 +69,7 @@ fn a_living_session_lends_its_prefix_and_keeps_it() {
 }
 
 #[test]
-fn a_short_request_takes_only_the_end_of_a_leftover() {
+fn a_short_request_takes_only_the_end_of_a_cached_prefix() {
     let ((model, _), mut random) =
         (Setup { is_recurrent: false, context: 512, sequences: 1, ..SHARING }.load(), Random(1));
     let long = [turn(&mut random, 499)];

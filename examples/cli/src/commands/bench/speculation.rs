@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::{Output, median};
 
 pub const CONTEXT: usize = 2048;
-const MOST_TOKENS: usize = 256;
+const MAX_TOKENS: usize = 256;
 
 /// One asks for a text back with a few changes, and the other for new writing.
 const PROMPTS: [(&str, &str); 2] = [("edit", include_str!("edit.txt")), ("prose", include_str!("prose.txt"))];
@@ -39,7 +39,7 @@ pub fn report(model: &Model, repetitions: u32, output: Output) -> Result<String>
             } else {
                 model.tokenize(text)
             };
-            let options = options.clone().seed(1).max_tokens(MOST_TOKENS);
+            let options = options.clone().seed(1).max_tokens(MAX_TOKENS);
             let (mut rates, mut usage) = ([Vec::new(), Vec::new()], Usage::default());
             for _ in 0..=repetitions {
                 let plain = time(model, &tokens, &options)?;

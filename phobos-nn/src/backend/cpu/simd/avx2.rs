@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Floats, GATHERED, LEAST_PEAK, Words, load, native, operators, recast, store, unrolled};
+use super::{Floats, GATHERED, MIN_PEAK, Words, load, native, operators, recast, store, unrolled};
 
 pub(super) fn is_present() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
@@ -196,7 +196,7 @@ impl Words for Ints {
             let values: [Reals; 4] = recast(*values);
             let [a, b, c, d] = unrolled!(i in 0..4 => (recast::<_, Ints>(values[i]) & 0x7fff_ffff).0);
             let [low, high] = recast(_mm256_max_epi32(_mm256_max_epi32(a, b), _mm256_max_epi32(c, d)));
-            let four = _mm_max_epi32(_mm_max_epi32(low, high), recast([LEAST_PEAK; 4]));
+            let four = _mm_max_epi32(_mm_max_epi32(low, high), recast([MIN_PEAK; 4]));
             let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
             let peak = _mm_cvtss_f32(recast(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two))));
 

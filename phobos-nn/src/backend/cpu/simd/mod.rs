@@ -202,7 +202,7 @@ pub(super) trait Words:
 pub(super) const GATHERED: usize = 2048;
 
 /// Keeps the reciprocal of a step finite.
-const LEAST_PEAK: f32 = 1e-30;
+const MIN_PEAK: f32 = 1e-30;
 
 /// Bytes that will soon be read. A kernel asks for them at the pace at which it reads others, a few lines at a
 /// time: a burst would stall it, and then leave the memory idle.

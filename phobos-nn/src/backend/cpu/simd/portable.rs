@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use super::{Floats, GATHERED, LEAST_PEAK, Words, load, operators, recast, store};
+use super::{Floats, GATHERED, MIN_PEAK, Words, load, operators, recast, store};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -186,7 +186,7 @@ impl Words for Ints {
     fn round_to_bytes(values: &[f32; 32]) -> (f32, [i32; 8], [i32; 2]) {
         // As integers, magnitudes keep their order and a NaN is the largest.
         let magnitudes = values.iter().map(|value| value.abs().to_bits());
-        let peak = f32::from_bits(magnitudes.fold(LEAST_PEAK.to_bits(), u32::max));
+        let peak = f32::from_bits(magnitudes.fold(MIN_PEAK.to_bits(), u32::max));
         let codes = values.map(|value| (value * (127.0 / peak)).round_ties_even() as i8);
         let sums = [&codes[..16], &codes[16..]].map(|half| half.iter().map(|&code| i32::from(code)).sum());
         (peak * (1.0 / 127.0), recast(codes), sums)

@@ -1,7 +1,7 @@
 //! What the device holds of each sequence: KV pages, recurrent state, and snapshots of that state.
 //!
 //! This is bookkeeping alone. It counts a pass as done once that is planned, and leaves the device's share
-//! of a change as a [`Chore`]. Both are sound because the device does its work in order.
+//! of a change as a [`CacheOp`]. Both are sound because the device does its work in order.
 
 use std::collections::BTreeMap;
 
@@ -53,29 +53,29 @@ struct Snapshot {
 
 /// Work for the device, before the next pass.
 #[derive(Clone, Copy)]
-pub(super) enum Chore {
+pub(super) enum CacheOp {
     CopyPage { from: PageId, to: PageId },
     CopySlot { from: SlotId, to: SlotId },
     KeepDrafts { slot: SlotId, count: usize },
 }
 
-pub(crate) struct Cache {
+pub(crate) struct KvCache {
     pub(super) sequences: BTreeMap<SequenceId, Sequence>,
     next_id: SequenceId,
     pub(super) shares_prefixes: bool,
     /// The sequences that have outlived their sessions, the oldest first. None is empty.
-    pub(super) leftovers: Vec<SequenceId>,
+    pub(super) prefix_cache: Vec<SequenceId>,
     pub(super) pages: Pool,
     slots: Pool,
     pub(super) is_recurrent: bool,
-    most_snapshots: usize,
+    max_snapshots: usize,
     snapshots_taken: u64,
     /// Why the device gave no more slots when it was last asked.
     pub(super) slot_refusal: Option<Error>,
-    pub(super) chores: Vec<Chore>,
+    pub(super) cache_ops: Vec<CacheOp>,
 }
 
-impl std::ops::Index<SequenceId> for Cache {
+impl std::ops::Index<SequenceId> for KvCache {
     type Output = Sequence;
 
     fn index(&self, id: SequenceId) -> &Sequence {
@@ -87,25 +87,25 @@ fn entry(sequences: &mut BTreeMap<SequenceId, Sequence>, id: SequenceId) -> &mut
     sequences.get_mut(&id).expect("a sequence lasts as long as its session")
 }
 
-impl Cache {
+impl KvCache {
     pub(crate) fn new(
         pages: usize,
         is_recurrent: bool,
-        most_snapshots: usize,
+        max_snapshots: usize,
         shares_prefixes: bool,
-    ) -> Cache {
-        Cache {
+    ) -> KvCache {
+        KvCache {
             sequences: BTreeMap::new(),
             next_id: 0,
             shares_prefixes,
-            leftovers: Vec::new(),
+            prefix_cache: Vec::new(),
             pages: Pool::new(pages),
             slots: Pool::new(0),
             is_recurrent,
-            most_snapshots,
+            max_snapshots,
             snapshots_taken: 0,
             slot_refusal: None,
-            chores: Vec::new(),
+            cache_ops: Vec::new(),
         }
     }
 
@@ -152,7 +152,7 @@ impl Cache {
         }
     }
 
-    /// How many positions [`Cache::rewind`] would leave computed.
+    /// How many positions [`KvCache::rewind`] would leave computed.
     pub(super) fn reach(&self, sequence: &Sequence, length: usize) -> usize {
         if !self.is_recurrent || length + usize::from(sequence.revocable) >= sequence.computed {
             return length.min(sequence.computed);
@@ -174,8 +174,8 @@ impl Cache {
 
     /// After a failure that may have left anything half written. Tokens stay, and are read again.
     pub(super) fn forget_all(&mut self) {
-        self.chores.clear();
-        self.leftovers.drain(..).for_each(|id| _ = self.sequences.remove(&id));
+        self.cache_ops.clear();
+        self.prefix_cache.drain(..).for_each(|id| _ = self.sequences.remove(&id));
         (self.pages, self.slots) = (Pool::new(self.pages.size()), Pool::new(self.slots.size()));
         for sequence in self.sequences.values_mut() {
             let tokens = std::mem::take(&mut sequence.tokens);
@@ -183,7 +183,7 @@ impl Cache {
         }
     }
 
-    /// The free pages that [`Cache::reserve`] would take.
+    /// The free pages that [`KvCache::reserve`] would take.
     pub(super) fn missing_pages(&self, id: SequenceId, length: usize) -> usize {
         length.div_ceil(PAGE).saturating_sub(self[id].pages.len()) + usize::from(self.shares_next_page(id))
     }
@@ -197,7 +197,7 @@ impl Cache {
         if self.needs_slot(id) {
             let to = self.slots.allocate();
             if let Some(from) = self.get_mut(id).slot.replace(to) {
-                self.chores.push(Chore::CopySlot { from, to });
+                self.cache_ops.push(CacheOp::CopySlot { from, to });
                 self.slots.release(from);
             }
         }
@@ -206,7 +206,7 @@ impl Cache {
         if copies {
             let to = self.pages.allocate();
             let from = std::mem::replace(&mut sequence.pages[sequence.computed / PAGE], to);
-            self.chores.push(Chore::CopyPage { from, to });
+            self.cache_ops.push(CacheOp::CopyPage { from, to });
             self.pages.release(from);
         }
         sequence.pages.extend((sequence.pages.len()..length.div_ceil(PAGE)).map(|_| self.pages.allocate()));
@@ -215,7 +215,7 @@ impl Cache {
     pub(super) fn keep_drafts(&mut self, id: SequenceId, count: usize) {
         let sequence = entry(&mut self.sequences, id);
         sequence.computed += count;
-        self.chores.extend(sequence.slot.map(|slot| Chore::KeepDrafts { slot, count }));
+        self.cache_ops.extend(sequence.slot.map(|slot| CacheOp::KeepDrafts { slot, count }));
     }
 
     fn needs_slot(&self, id: SequenceId) -> bool {
@@ -245,7 +245,7 @@ impl Cache {
     }
 
     pub(super) fn takes_snapshots(&self) -> bool {
-        self.most_snapshots > 0
+        self.max_snapshots > 0
     }
 
     /// Keeps a sequence's present state. Its next pass makes the copy.
@@ -257,7 +257,7 @@ impl Cache {
         let mut held: Vec<_> = self.sequences.values().flat_map(|each| &each.snapshots).collect();
         held.sort_unstable_by_key(|snapshot| snapshot.slot);
         held.dedup_by_key(|snapshot| snapshot.slot);
-        if held.len() >= self.most_snapshots {
+        if held.len() >= self.max_snapshots {
             self.evict_snapshot();
         }
         self.slots.share(slot);
@@ -270,7 +270,7 @@ impl Cache {
     /// end of a long prompt. The newest half go last, since the next prompts go on from those however short
     /// their turns are. Says whether there was one.
     pub(super) fn evict_snapshot(&mut self) -> bool {
-        let (now, spared) = (self.snapshots_taken, self.most_snapshots as u64 / 2);
+        let (now, spared) = (self.snapshots_taken, self.max_snapshots as u64 / 2);
         let worths = self.sequences.values().flat_map(|sequence| {
             sequence.snapshots.iter().scan(0, move |previous, snapshot| {
                 let saved = snapshot.length - std::mem::replace(previous, snapshot.length);
@@ -291,7 +291,7 @@ impl Cache {
                 .extract_if(.., |each| each.slot == slot)
                 .for_each(|_| self.slots.release(slot));
         }
-        self.tidy_leftovers();
+        self.trim_prefix_cache();
         true
     }
 }

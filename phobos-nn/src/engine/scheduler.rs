@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::cache::{Cache, Chore, SequenceId};
 use super::job::{Demand, Job, Reader};
+use super::kv_cache::{CacheOp, KvCache, SequenceId};
 use crate::Error;
 use crate::backend::{Batch, Draw, Fed, Output, PAGE, REVOCABLE_ROWS, STEADY_ROWS, Want};
 
@@ -18,7 +18,7 @@ pub(super) const MAX_SKIPPED: usize = 64;
 /// A pass, from its planning until its results are handed out.
 pub(super) struct Flight {
     /// To be done first.
-    pub chores: Vec<Chore>,
+    pub cache_ops: Vec<CacheOp>,
     pub batch: Batch,
     pub want: Want,
     /// Whether the device already has it.
@@ -26,18 +26,25 @@ pub(super) struct Flight {
     /// Whether the device has run some of it, under a pace.
     pub is_cut: bool,
     /// By sequence of the batch.
-    pub seats: Vec<Seat>,
+    pub entries: Vec<Entry>,
 }
 
 impl Default for Flight {
     fn default() -> Flight {
-        let (chores, seats) = (Vec::new(), Vec::new());
-        Flight { chores, batch: Batch::default(), want: Want::Nothing, queued: false, is_cut: false, seats }
+        let (cache_ops, entries) = (Vec::new(), Vec::new());
+        Flight {
+            cache_ops,
+            batch: Batch::default(),
+            want: Want::Nothing,
+            queued: false,
+            is_cut: false,
+            entries,
+        }
     }
 }
 
 /// One job's part in a pass.
-pub(super) struct Seat {
+pub(super) struct Entry {
     /// The job's serial.
     job: u64,
     /// Without the drafts.
@@ -48,8 +55,8 @@ pub(super) struct Seat {
     pub reader: Option<Reader>,
 }
 
-pub(super) struct Schedule {
-    pub cache: Cache,
+pub(super) struct Scheduler {
+    pub cache: KvCache,
     /// From the oldest to the newest, with at most one for a sequence.
     pub jobs: Vec<Job>,
     serial: u64,
@@ -65,9 +72,9 @@ fn find(jobs: &mut [Job], serial: u64) -> Option<&mut Job> {
 }
 
 /// Starting and ending jobs.
-impl Schedule {
-    pub fn new(cache: Cache, ends: Vec<u32>) -> Schedule {
-        Schedule { cache, jobs: Vec::new(), serial: 0, ends, admitted: Vec::new() }
+impl Scheduler {
+    pub fn new(cache: KvCache, ends: Vec<u32>) -> Scheduler {
+        Scheduler { cache, jobs: Vec::new(), serial: 0, ends, admitted: Vec::new() }
     }
 
     pub fn job(&mut self, id: SequenceId) -> Option<&mut Job> {
@@ -118,7 +125,7 @@ impl Schedule {
     pub fn cancel(&mut self, id: SequenceId, cause: Error) {
         // A reply that has run ahead to its end is cut short too.
         if let Some(job) = self.job(id) {
-            job.outbox.clear();
+            job.output.clear();
             job.end = Some(Err(cause));
             self.settle(id);
         }
@@ -154,10 +161,10 @@ impl Schedule {
 }
 
 /// Planning passes.
-impl Schedule {
+impl Scheduler {
     /// Fills `flight`, and says whether it has any rows. A job that finds no room in the cache sits out.
     pub fn plan(&mut self, flight: &mut Flight, max_rows: usize) -> bool {
-        flight.seats.clear();
+        flight.entries.clear();
         let steady_rows = STEADY_ROWS.min(max_rows);
         // Drafts need the token before them on the host, and what follows them depends on how they fare.
         let may_draft = self.jobs.iter().filter(|job| job.is_running()).count() < steady_rows;
@@ -171,31 +178,31 @@ impl Schedule {
         }
         let mut admitted = std::mem::take(&mut self.admitted);
         if self.admit(&mut admitted) {
-            let rows = self.seat_all(flight, &mut admitted, max_rows);
+            let rows = self.assign_rows(flight, &mut admitted, max_rows);
             self.add_drafts(flight, steady_rows.saturating_sub(rows));
-            flight.seats.sort_unstable_by_key(|seat| (seat.rows + seat.drafts > 1, seat.job));
+            flight.entries.sort_unstable_by_key(|entry| (entry.rows + entry.drafts > 1, entry.job));
             self.write_batch(flight);
         }
         self.admitted = admitted;
-        !flight.seats.is_empty()
+        !flight.entries.is_empty()
     }
 
     /// Gives a row to each job that decodes, and shares the rest out among prompts. Returns the rows given.
-    fn seat_all(&mut self, flight: &mut Flight, admitted: &mut Vec<usize>, max_rows: usize) -> usize {
-        let Schedule { jobs, cache, .. } = self;
+    fn assign_rows(&mut self, flight: &mut Flight, admitted: &mut Vec<usize>, max_rows: usize) -> usize {
+        let Scheduler { jobs, cache, .. } = self;
         let top_priority = admitted.first().map(|&index| jobs[index].priority);
         admitted.retain(|&index| jobs[index].next_rows(&cache[jobs[index].sequence]) > 0);
         admitted.iter().for_each(|&index| jobs[index].skipped += 1);
         let wish = |index: usize| jobs[index].next_rows(&cache[jobs[index].sequence]);
         let overdue = |index: usize| jobs[index].skipped.saturating_sub(MAX_SKIPPED);
-        let mut seat = |index: usize, rows: usize| {
-            let seat = Seat { job: jobs[index].serial, rows, drafts: 0, answers: 0..0, reader: None };
-            flight.seats.extend((rows > 0).then_some(seat));
+        let mut add_entry = |index: usize, rows: usize| {
+            let entry = Entry { job: jobs[index].serial, rows, drafts: 0, answers: 0..0, reader: None };
+            flight.entries.extend((rows > 0).then_some(entry));
             rows
         };
         admitted.sort_unstable_by_key(|&index| (Reverse(overdue(index)), jobs[index].rank()));
         let decoding = admitted.iter().filter(|&&index| wish(index) == 1).take(max_rows);
-        let mut given: usize = decoding.map(|&index| seat(index, 1)).sum();
+        let mut given: usize = decoding.map(|&index| add_entry(index, 1)).sum();
 
         // A prompt's rows slow the whole pass, so those of a lower priority wait.
         admitted.retain(|&index| {
@@ -213,39 +220,39 @@ impl Schedule {
         });
         for &index in admitted.iter() {
             kept = if index == first { 0 } else { kept };
-            given += seat(index, wish(index).min(most - given - kept));
+            given += add_entry(index, wish(index).min(most - given - kept));
         }
         given
     }
 
     fn add_drafts(&mut self, flight: &mut Flight, mut room: usize) {
-        for seat in flight.seats.iter_mut().filter(|seat| seat.rows == 1) {
-            let Some(job) = find(&mut self.jobs, seat.job) else { continue };
+        for entry in flight.entries.iter_mut().filter(|entry| entry.rows == 1) {
+            let Some(job) = find(&mut self.jobs, entry.job) else { continue };
             let sequence = &self.cache[job.sequence];
             let (length, drafts) = (sequence.tokens.len(), room.min(job.to_generate.saturating_sub(1)));
             if sequence.computed + 1 == length && job.lookup.as_ref().is_some_and(|lookup| lookup.is_sure()) {
-                seat.drafts = drafts;
+                entry.drafts = drafts;
                 room -= drafts;
             }
         }
     }
 
     fn write_batch(&mut self, flight: &mut Flight) {
-        let Flight { batch, seats, .. } = flight;
+        let Flight { batch, entries, .. } = flight;
         batch.clear();
-        for seat in seats.iter_mut() {
-            let job = find(&mut self.jobs, seat.job).expect("only running jobs are seated");
+        for entry in entries.iter_mut() {
+            let job = find(&mut self.jobs, entry.job).expect("only running jobs are scheduled");
             let sequence = self.cache.get_mut(job.sequence);
             let (first_row, start) = (batch.rows.len(), sequence.computed);
-            let end = start + seat.rows + seat.drafts;
+            let end = start + entry.rows + entry.drafts;
             let is_fed = start == sequence.tokens.len();
             let mut few = [0; STEADY_ROWS];
             let tokens = if is_fed {
                 batch.fed.push(Fed { row: first_row as u32, answer: job.answer });
                 &few[..1]
-            } else if let Some(lookup) = job.lookup.as_ref().filter(|_| seat.drafts > 0) {
-                let guessed = [sequence.tokens[start]].into_iter().chain(lookup.guess(&sequence.tokens));
-                few.iter_mut().zip(guessed).for_each(|(place, token)| *place = token);
+            } else if let Some(lookup) = job.lookup.as_ref().filter(|_| entry.drafts > 0) {
+                let drafted = [sequence.tokens[start]].into_iter().chain(lookup.draft(&sequence.tokens));
+                few.iter_mut().zip(drafted).for_each(|(place, token)| *place = token);
                 &few[..end - start]
             } else {
                 &sequence.tokens[start..end]
@@ -256,21 +263,21 @@ impl Schedule {
                 start,
                 tokens,
             );
-            batch.spans.last_mut().expect("it was just added").drafts = seat.drafts;
+            batch.spans.last_mut().expect("it was just added").drafts = entry.drafts;
 
             let first_answer = batch.wanted.len();
             for position in job.wanted_from.max(start)..end {
                 if job.reader.is_some() {
                     batch.shown.push(batch.wanted.len() as u32);
                 }
-                batch.draws.push(if job.reader.is_some() { Draw::GREEDY } else { job.dice.at(position) });
+                batch.draws.push(if job.reader.is_some() { Draw::GREEDY } else { job.rng.at(position) });
                 batch.wanted.push((first_row + position - start) as u32);
             }
-            seat.answers = first_answer..batch.wanted.len();
-            seat.reader = job.reader.take_if(|_| !seat.answers.is_empty());
-            (job.flights, job.answer, job.drafts) = (job.flights + 1, first_answer as u32, seat.drafts);
+            entry.answers = first_answer..batch.wanted.len();
+            entry.reader = job.reader.take_if(|_| !entry.answers.is_empty());
+            (job.flights, job.answer, job.drafts) = (job.flights + 1, first_answer as u32, entry.drafts);
             job.skipped = 0;
-            sequence.computed += seat.rows;
+            sequence.computed += entry.rows;
             sequence.revocable = is_fed && first_row < REVOCABLE_ROWS;
             if job.marks.contains(&sequence.computed) {
                 self.cache.snapshot(job.sequence);
@@ -285,8 +292,8 @@ impl Schedule {
         } else {
             Want::Sampled
         };
-        if !seats.is_empty() {
-            flight.chores.append(&mut self.cache.chores);
+        if !entries.is_empty() {
+            flight.cache_ops.append(&mut self.cache.cache_ops);
         }
     }
 
@@ -303,14 +310,14 @@ impl Schedule {
 }
 
 /// Handing results out.
-impl Schedule {
+impl Scheduler {
     /// `output` has a token for every wanted row.
     pub fn land(&mut self, flight: &mut Flight, output: &Output) {
-        for (seat, span) in flight.seats.iter_mut().zip(&flight.batch.spans) {
-            let Some(job) = find(&mut self.jobs, seat.job) else { continue };
+        for (entry, span) in flight.entries.iter_mut().zip(&flight.batch.spans) {
+            let Some(job) = find(&mut self.jobs, entry.job) else { continue };
             let (id, sequence) = (job.sequence, self.cache.get_mut(job.sequence));
             (job.flights, job.drafts) = (job.flights - 1, if job.flights > 1 { job.drafts } else { 0 });
-            if let Some(mut reader) = seat.reader.take() {
+            if let Some(mut reader) = entry.reader.take() {
                 if let Reader::Sample(sampler, _) = &mut reader {
                     job.logprobs.extend(sampler.noted.drain(..));
                 }
@@ -318,9 +325,9 @@ impl Schedule {
             }
 
             // An answer after a draft counts only if the answer before it was that draft.
-            let drafts = &flight.batch.rows[span.rows.end - seat.drafts..span.rows.end];
+            let drafts = &flight.batch.rows[span.rows.end - entry.drafts..span.rows.end];
             let mut accepted = 0;
-            for &token in &output.tokens[seat.answers.clone()] {
+            for &token in &output.tokens[entry.answers.clone()] {
                 let goes_on = job.accept(token, sequence, &self.ends);
                 match drafts.get(accepted) {
                     Some(draft) if goes_on && draft.token == token => accepted += 1,
@@ -330,10 +337,10 @@ impl Schedule {
             }
             if let Some(lookup) = &mut job.lookup {
                 lookup.follow(&sequence.tokens);
-                if seat.drafts > 0 {
+                if entry.drafts > 0 {
                     lookup.learn(accepted);
-                    job.guesses.drafted += seat.drafts;
-                    job.guesses.accepted += accepted;
+                    job.draft_counts.drafted += entry.drafts;
+                    job.draft_counts.accepted += accepted;
                     self.cache.keep_drafts(id, accepted);
                 }
             }

@@ -1,4 +1,4 @@
-//! Pipelines a loop of sums by `wgmma` whose operands are converted, and so must pass through registers.
+//! A ping-pong pipeline, for a loop of sums by `wgmma` whose operands are converted, and so must pass through registers.
 //!
 //! The loads bound its speed, and the fence that shows stores to `wgmma` waits for all of a thread's loads.
 //! So the block's halves take turns, and the loads of one are in flight while the other stores. Each such
@@ -27,12 +27,12 @@ const TEAMS: u32 = 2;
 
 /// The registers of an SM, the most in one thread, and those that a thread needs for addresses.
 const SM_REGISTERS: u32 = 1 << 16;
-const MOST_REGISTERS: u32 = 256;
+const MAX_REGISTERS: u32 = 256;
 const SPARE_REGISTERS: u32 = 32;
 
 impl<'k> Lowering<'k> {
     /// Lowers the loop and returns true, if it is of this kind and has the registers.
-    pub(super) fn try_relay(&mut self, inst: &'k Inst, streams: &[Stream<'k>]) -> bool {
+    pub(super) fn try_ping_pong(&mut self, inst: &'k Inst, streams: &[Stream<'k>]) -> bool {
         let suits = |it: &Stream| it.varies && !it.asynchronous && it.staging.unit == Unit::Wgmma;
         if self.buffers_allowed < TEAMS || !streams.iter().all(suits) {
             return false;
@@ -42,12 +42,12 @@ impl<'k> Lowering<'k> {
         let layouts: Vec<_> = streams.iter().map(|stream| self.team_layout(stream)).collect();
         let variables = sums.iter().map(|sum| self.plan.local_layout(sum.variable));
         let registers: usize = variables.chain(layouts.iter().cloned()).map(|it| it.registers().len()).sum();
-        let available = MOST_REGISTERS.min(SM_REGISTERS / self.b.kernel.contract.threads);
+        let available = MAX_REGISTERS.min(SM_REGISTERS / self.b.kernel.contract.threads);
         if sums.is_empty() || registers as u32 + SPARE_REGISTERS > available {
             return false;
         }
         self.buffers_used = self.buffers_used.max(TEAMS);
-        self.relay(inst, &streams, &layouts, &sums);
+        self.ping_pong(inst, &streams, &layouts, &sums);
         true
     }
 
@@ -57,7 +57,7 @@ impl<'k> Lowering<'k> {
         Layout::blocked(self.plan.shape(tile), self.plan.warp_bits - 1, run, ROWS).into()
     }
 
-    fn relay(&mut self, inst: &'k Inst, streams: &[&Stream<'k>], layouts: &[Rc<Layout>], sums: &[Sum]) {
+    fn ping_pong(&mut self, inst: &'k Inst, streams: &[&Stream<'k>], layouts: &[Rc<Layout>], sums: &[Sum]) {
         let rings: Vec<_> = streams.iter().map(|stream| self.ring(stream, TEAMS)).collect();
         let held: Vec<_> = streams.iter().zip(layouts).map(|(it, layout)| self.holders(it, layout)).collect();
         let warp = self.b.context(Context::Warp);

@@ -1,6 +1,6 @@
-//! Announces, with `Touch`, where lane code uses memory that tiles use too.
+//! Records memory effects: marks, with `Touch`, where lane code uses memory that tiles use too.
 //!
-//! A barrier can stand only where the whole block passes. So the uses within divergent code are announced
+//! A barrier can stand only where the whole block passes. So the uses within divergent code are marked
 //! together, at the last such point before it, and are not ordered among themselves.
 
 use std::collections::HashMap;
