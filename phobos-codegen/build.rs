@@ -5,6 +5,9 @@ use std::{fs, io};
 
 use sha2::{Digest, Sha256};
 
+/// The simulator and the table of variables do not shape PTX, so an edit to them leaves cached kernels valid.
+const UNHASHED: [&str; 2] = ["sim", "env.rs"];
+
 fn main() -> io::Result<()> {
     let mut hash = Sha256::new_with_prefix(env!("CARGO_PKG_VERSION"));
     // A published crate has no such sibling. In a checkout that was moved, the path that Cargo kept is stale.
@@ -25,6 +28,7 @@ fn main() -> io::Result<()> {
 fn hash_folder(folder: &Path, hash: &mut Sha256) -> io::Result<()> {
     let mut paths: Vec<PathBuf> =
         fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>()?;
+    paths.retain(|path| !UNHASHED.iter().any(|name| path.ends_with(name)));
     paths.sort();
     for path in paths {
         if path.is_dir() {
