@@ -48,6 +48,11 @@ impl Cuda {
         open().map_err(unavailable)
     }
 
+    /// Whether there is a driver that Phobos can use, and it finds a card. This opens no context.
+    pub fn is_present() -> bool {
+        driver::load().is_ok()
+    }
+
     /// Works in the host program's own `CUcontext`, such as one that it shares with graphics, and in no other.
     ///
     /// # Safety

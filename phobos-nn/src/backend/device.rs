@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use phobos_cuda::Cuda;
+
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, BackendOptions, gpu};
 use crate::graph::Graph;
@@ -111,7 +113,8 @@ pub(crate) fn open(graph: &Graph, options: &BackendOptions) -> Result<Opened> {
     match &options.device {
         Device::Auto => match open_on(Device::Cuda(0), None) {
             Err(reason @ Error::DeviceUnavailable(_)) => {
-                log::info!("{reason}");
+                let level = if Cuda::is_present() { log::Level::Warn } else { log::Level::Info };
+                log::log!(level, "the model will run on the CPU: {reason}");
                 open_on(Device::Cpu, Some(reason.to_string()))
             }
             // Not even one layer fits beside the reserve, and the caller has left the placing to us.
