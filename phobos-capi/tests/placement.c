@@ -5,7 +5,7 @@ static int has_warned;
 
 static void note_warning(void *user, phobos_log_level level, const char *text, size_t length) {
     (void)user, (void)length;
-    has_warned |= level == PHOBOS_LOG_WARNING && strstr(text, "will run on the CPU");
+    has_warned |= level == PHOBOS_LOG_WARNING && strstr(text, "the model will run on the CPU");
 }
 
 int main(int count, char **arguments) {

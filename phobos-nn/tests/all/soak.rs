@@ -20,6 +20,8 @@ const RESIDENT_SLACK_BYTES: usize = 16 << 20;
 /// A round in the simulator takes as long as many on the CPU.
 const CPU_ROUNDS: u64 = 20;
 
+const M_ARENA_MAX: i32 = -8;
+
 #[repr(C)]
 struct HeapCounts {
     _sizes: [usize; 4],
@@ -32,6 +34,7 @@ struct HeapCounts {
 unsafe extern "C" {
     safe fn mallinfo2() -> HeapCounts;
     safe fn malloc_trim(spare: usize) -> i32;
+    safe fn mallopt(parameter: i32, value: i32) -> i32;
 }
 
 /// The bytes that are allocated, and those that are resident.
@@ -82,6 +85,8 @@ fn memory_threads_and_descriptors_return_to_their_baseline() {
     if !is_alone() {
         return;
     }
+    // The allocator makes up to eight arenas a core, and never trims their tops, so what it keeps grows with the machine.
+    assert_eq!(mallopt(M_ARENA_MAX, 1), 1);
     let seconds = env::var("PHOBOS_TEST_SOAK_SECONDS").map_or(2.0, |text| text.parse().unwrap());
     let paths = ["llama", "qwen35moe"].map(|architecture| Tiny { layers: 1, ..small(architecture) }.save());
     let card = Simulator::new(Chip::SM_75);

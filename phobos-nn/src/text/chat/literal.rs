@@ -13,7 +13,7 @@ const BYTES_PER_VALUE: usize = 256;
 /// Fails unless the host has the memory to parse JSON `texts`, whose values take far more than their spelling.
 pub(super) fn require_room<'a>(texts: impl IntoIterator<Item = &'a str>) -> crate::Result<()> {
     let bytes = |text: &str| 4 * text.len() + BYTES_PER_VALUE * text.matches([',', '[', ':']).count();
-    crate::require_host_memory(texts.into_iter().map(bytes).sum::<usize>() as u64, "parsing JSON")
+    crate::host::require_host_memory(texts.into_iter().map(bytes).sum::<usize>() as u64, "parsing JSON")
 }
 
 #[derive(Clone, Debug, PartialEq)]
